@@ -7,13 +7,14 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from collage.runtime import forks
-from collage.version import __version__ as __version__
+from collage.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from collage.adapters.session import InferenceSession
     from collage.adapters.session.installing import install
     from collage.adapters.training import Trainer
-    from collage.api import optimize
+    from collage.api.module import Module, load
+    from collage.api.optimize import optimize
     from collage.backends.api import (
         Backend,
         Calibration,
@@ -48,7 +49,6 @@ if TYPE_CHECKING:
     from collage.graph.form import Form
     from collage.graph.graph import Node
     from collage.graph.group import Group
-    from collage.module import Module, load
     from collage.runtime.externals.region import Region
     from collage.targets.base import Target
 
@@ -94,10 +94,10 @@ __all__ = [
     "optimize",
     "scalar",
 ]
-_RUNTIME = {"load": "module", "Module": "module", "InferenceSession": "adapters.session"}
+_RUNTIME = {"load": "api.module", "Module": "api.module", "InferenceSession": "adapters.session"}
 _RUNTIME |= {"Region": "runtime.externals.region", "install": "adapters.session.installing"}
 _RUNTIME |= {name: "errors" for name in __all__ if name.endswith("Error")}
-_COMPILER = {"optimize": "api", "Trainer": "adapters.training"}
+_COMPILER = {"optimize": "api.optimize", "Trainer": "adapters.training"}
 _COMPILER |= {"Form": "graph.form", "Group": "graph.group", "Node": "graph.graph"}
 _COMPILER |= {"OnnxEngine": "backends.shared.engine", "Target": "targets.base"}
 _COMPILER |= dict.fromkeys(("anything", "op", "scalar"), "backends.dsl")
@@ -106,7 +106,7 @@ _COMPILER |= dict.fromkeys(("anything", "op", "scalar"), "backends.dsl")
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'collage' has no attribute {name!r}")
-    if name not in _RUNTIME and not importlib.util.find_spec("collage.api"):
+    if name not in _RUNTIME and not importlib.util.find_spec("collage.optimizer"):
         from collage.errors import UnavailableError
 
         raise UnavailableError("This is a bundle, which only runs modules. Install Collage whole.")

@@ -1,5 +1,5 @@
 import sys
 
-from collage.cli import main
+from collage.tools.cli import main
 
 sys.exit(main())

@@ -21,11 +21,11 @@ import numpy as np
 import psutil
 import published_models
 
-from collage import workloads
-from collage.benchmark import benchmark
-from collage.benchmark.contestants import Contestant
-from collage.frontend.samples import generate
+from collage.optimizer import workloads
+from collage.optimizer.frontend.samples import generate
+from collage.optimizer.rivals.contestants import Contestant
 from collage.runtime.format import archive
+from collage.tools.benchmark import benchmark
 from collage.workers.process import Worker
 
 MODELS = [*(name for name in workloads.ALL if name != "gcn"), "minilm", *published_models.MODELS]

@@ -20,15 +20,15 @@ from gpu_modules import Workshop, workshop
 from collage.backends.api import View
 from collage.backends.registry import UNTUNED
 from collage.backends.shared.precision import NARROW_TYPES
-from collage.candidates.offers import Candidate
 from collage.errors import CollageError, UsageError
 from collage.graph.form import Form
 from collage.graph.layout import PLAIN
 from collage.graph.operators import PRODUCTS, operator
-from collage.lower.steps import CAST, Conversion, Piece, with_conversions
-from collage.placement.placer import conversions_between
-from collage.placement.search import dp
-from collage.placement.search.problem import Option, Problem
+from collage.optimizer.candidates.offers import Candidate
+from collage.optimizer.lower.steps import CAST, Conversion, Piece, with_conversions
+from collage.optimizer.placement.placer import conversions_between
+from collage.optimizer.placement.search import dp
+from collage.optimizer.placement.search.problem import Option, Problem
 from collage.runtime.cuda.api import Gpu
 from collage.runtime.cuda.device import HOST_CODE
 from collage.runtime.program import Program

@@ -60,5 +60,5 @@ def _nvcc(arch: str) -> str:
 
 
 def _torch() -> str:
-    importlib.import_module("collage.benchmark.torch_peer")
+    importlib.import_module("collage.optimizer.rivals.torch_peer")
     return _version("torch")

@@ -12,20 +12,20 @@ from typing import Any
 from gpu_cases import Case, Mixture, Sketch, mixed
 from gpu_verify import NarrowEdges, Saved
 
-from collage.accuracy.magnitudes import beyond_float16
-from collage.accuracy.reference import OnnxRuntimeReference
 from collage.backends.cudnn.call import CudnnOperation
 from collage.backends.registry import BUILT_IN, UNTUNED, Lineup
 from collage.backends.shared import nvidia
 from collage.cache import Cache, default_folder
-from collage.candidates.catalog import Catalog
-from collage.candidates.offers import Candidate, OperatorOffers
-from collage.frontend import samples
-from collage.frontend.importer import import_model
-from collage.frontend.job import prepare
 from collage.graph import form, layout, sizes
-from collage.lower.build import Builder
-from collage.lower.steps import Lowering, Port
+from collage.optimizer.accuracy.magnitudes import beyond_float16
+from collage.optimizer.accuracy.reference import OnnxRuntimeReference
+from collage.optimizer.candidates.catalog import Catalog
+from collage.optimizer.candidates.offers import Candidate, OperatorOffers
+from collage.optimizer.frontend import samples
+from collage.optimizer.frontend.importer import import_model
+from collage.optimizer.frontend.job import prepare
+from collage.optimizer.lower.build import Builder
+from collage.optimizer.lower.steps import Lowering, Port
 from collage.runtime.cuda.api import Gpu
 from collage.runtime.cuda.plans import Description
 from collage.runtime.format import archive

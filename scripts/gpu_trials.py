@@ -4,8 +4,8 @@ from unittest import mock
 
 from collage.backends.registry import UNTUNED
 from collage.backends.tuned import Tuned, search, tuner, workload
-from collage.candidates.catalog import Catalog
-from collage.candidates.offers import Candidate
+from collage.optimizer.candidates.catalog import Catalog
+from collage.optimizer.candidates.offers import Candidate
 
 
 def drawn(catalog: Catalog) -> list[Candidate]:

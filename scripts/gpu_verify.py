@@ -87,8 +87,8 @@ def _runner(module: collage.Module) -> Callable[[Arrays], Arrays]:
 
 def check_against(path: Path, model: str, dims: list[str], rtol: float) -> tuple[str, str]:
     """`check`, on inputs that the optimizer never saw, against ONNX Runtime on the model itself."""
-    from collage import workloads
-    from collage.frontend.job import prepare
+    from collage.optimizer import workloads
+    from collage.optimizer.frontend.job import prepare
     from collage.runtime.externals import onnxruntime
     from collage.settings.options import Options
 

@@ -24,9 +24,9 @@ import onnx
 from hard_cases import OPSET, Case, Input, cases
 
 import collage
-from collage.accuracy import hard_values
-from collage.accuracy.hard_values import EXTREMES, INFINITIES, LARGE, NAN, OFFSET, TIES
 from collage.graph.intervals import ANYTHING, numbers_of
+from collage.optimizer.accuracy import hard_values
+from collage.optimizer.accuracy.hard_values import EXTREMES, INFINITIES, LARGE, NAN, OFFSET, TIES
 from collage.runtime.externals import onnxruntime as engine
 from collage.runtime.spec import Arrays
 from collage.workers.scratch import keeping_worker

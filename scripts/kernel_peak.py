@@ -21,18 +21,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from collage.accuracy.calibration import Calibrator
-from collage.accuracy.reference import OnnxRuntimeReference
 from collage.backends import registry
 from collage.backends.tiled.microkernels.table import FLOAT32
 from collage.cache import Cache
-from collage.candidates.catalog import Catalog
-from collage.candidates.offers import Candidate
-from collage.frontend.importer import import_model
-from collage.frontend.job import prepare
 from collage.graph.form import arranged
-from collage.lower.build import Builder
-from collage.lower.steps import Lowering
+from collage.optimizer.accuracy.calibration import Calibrator
+from collage.optimizer.accuracy.reference import OnnxRuntimeReference
+from collage.optimizer.candidates.catalog import Catalog
+from collage.optimizer.candidates.offers import Candidate
+from collage.optimizer.frontend.importer import import_model
+from collage.optimizer.frontend.job import prepare
+from collage.optimizer.lower.build import Builder
+from collage.optimizer.lower.steps import Lowering
 from collage.runtime.loading import instantiate
 from collage.settings.options import Options
 from collage.targets import toolchain

@@ -24,9 +24,9 @@ from typing import Any
 import onnx
 
 import collage
-from collage.accuracy.budget import Budget, over_calls
-from collage.benchmark.contestants import LOADERS, Contestant
-from collage.frontend.samples import read_given
+from collage.optimizer.accuracy.budget import Budget, over_calls
+from collage.optimizer.frontend.samples import read_given
+from collage.optimizer.rivals.contestants import LOADERS, Contestant
 from collage.runtime import host, timing
 from collage.runtime.ffi import hidden
 from collage.runtime.spec import Arrays

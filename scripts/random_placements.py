@@ -21,7 +21,7 @@ from verdicts import Log, add_arguments
 
 import collage
 from collage.backends.registry import BUILT_IN, survey
-from collage.report.data import FORMAT
+from collage.optimizer.report.data import FORMAT
 
 _TOLERANCE = 1e-4
 _PINNED = 4  # one graph in this many

@@ -22,7 +22,7 @@ from typing import IO
 import numpy as np
 from benchmark_table import MODELS, model_file
 
-from collage.frontend.samples import generate
+from collage.optimizer.frontend.samples import generate
 from collage.runtime import timing
 from collage.runtime.format import archive
 

@@ -8,12 +8,12 @@ import random
 import time
 
 from collage.backends import registry
-from collage.candidates.catalog import Catalog
-from collage.frontend.importer import import_model
-from collage.frontend.job import prepare
 from collage.graph.layout import CHANNELS_LAST, PLAIN
-from collage.placement.search import dp
-from collage.placement.search.problem import Option, Problem
+from collage.optimizer.candidates.catalog import Catalog
+from collage.optimizer.frontend.importer import import_model
+from collage.optimizer.frontend.job import prepare
+from collage.optimizer.placement.search import dp
+from collage.optimizer.placement.search.problem import Option, Problem
 from collage.settings.options import Options
 from collage.targets import target_class
 

@@ -21,10 +21,10 @@ from huggingface_hub import hf_hub_download
 from onnx import TensorProto
 
 import collage
-from collage import c_library
-from collage.benchmark import benchmark
 from collage.runtime import timing
 from collage.runtime.externals import onnxruntime
+from collage.tools import c_library
+from collage.tools.benchmark import benchmark
 
 LAYERS, HEADS, WIDTH, TOKENS = 6, 12, 64, 40
 PROMPT = [464, 1266, 835, 284, 2193, 257, 649, 3303, 318]  # The best way to learn a new language is

@@ -28,7 +28,7 @@ import psutil
 from huggingface_hub import hf_hub_download
 
 import collage
-from collage.benchmark.contestants import LOADERS
+from collage.optimizer.rivals.contestants import LOADERS
 from collage.runtime import host, timing
 from collage.runtime.externals import onnxruntime
 from collage.runtime.spec import Arrays

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 import collage
 from collage.backends.tuned import Tuned
-from collage.benchmark import benchmark
+from collage.tools.benchmark import benchmark
 
 
 def product(rows: int, depth: int, columns: int) -> onnx.ModelProto:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from collage import api
+from collage.api import optimize as api
 from collage.settings.options import Options
 from collage.workers.scratch import keeping_worker
 

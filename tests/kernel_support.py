@@ -10,21 +10,21 @@ import onnx
 from models import expected
 from tvm import tirx
 
-from collage.accuracy.calibration import Calibrator
-from collage.accuracy.emulation import emulated
-from collage.accuracy.reference import OnnxRuntimeReference
 from collage.backends import registry
 from collage.backends.shared.numbers import bits_as, cast, lanes_of
 from collage.backends.tiled.codegen.writer import shuffle
 from collage.backends.tiled.microkernels import dots
 from collage.cache import Cache
-from collage.candidates.catalog import Catalog
-from collage.frontend.importer import import_model
-from collage.frontend.job import prepare
 from collage.graph import layout, sizes
 from collage.graph.form import Form, arranged, as_stored
-from collage.lower.build import Builder
-from collage.lower.steps import Lowering
+from collage.optimizer.accuracy.calibration import Calibrator
+from collage.optimizer.accuracy.emulation import emulated
+from collage.optimizer.accuracy.reference import OnnxRuntimeReference
+from collage.optimizer.candidates.catalog import Catalog
+from collage.optimizer.frontend.importer import import_model
+from collage.optimizer.frontend.job import prepare
+from collage.optimizer.lower.build import Builder
+from collage.optimizer.lower.steps import Lowering
 from collage.runtime import host
 from collage.runtime.loading import instantiate
 from collage.settings.options import Options

@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 import collage
-from collage import api
+from collage.api.optimize import optimize
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -25,7 +25,7 @@ class Compiler:
         return torch.compile(model, backend="collage", options=options)
 
     def optimize(self, *arguments, **keywords):
-        self.built.append(api.optimize(*arguments, **keywords))
+        self.built.append(optimize(*arguments, **keywords))
         return self.built[-1]
 
     @property

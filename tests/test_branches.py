@@ -5,7 +5,7 @@ import pytest
 from models import assert_same, expected, normal, parse
 
 import collage
-from collage.cli import main
+from collage.tools.cli import main
 
 OPTIONS = {"backends": "tvm-tiled", "search": "op"}
 

@@ -9,13 +9,13 @@ from models import assert_same, expected, failures, normal, parse
 from rounding_backend import Rounding, branches, calls, formats, within
 
 import collage
-from collage import cli
 from collage.backends.tiled import Tiled
-from collage.measure.layer_errors import LayerErrors
-from collage.measure.model_errors import ModelErrors
-from collage.placement.search.problem import Option, Problem
-from collage.placement.search.tradeoff import Tradeoff
-from collage.report import terminal
+from collage.optimizer.measure.layer_errors import LayerErrors
+from collage.optimizer.measure.model_errors import ModelErrors
+from collage.optimizer.placement.search.problem import Option, Problem
+from collage.optimizer.placement.search.tradeoff import Tradeoff
+from collage.optimizer.report import terminal
+from collage.tools import cli
 
 
 def error_on(module, model, unseen):

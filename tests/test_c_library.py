@@ -15,11 +15,11 @@ from models import assert_same, expected, normal, parse, small_network
 
 import collage
 from collage.cache import Cache
-from collage.cli import main
-from collage.lower.build import Builder
-from collage.lower.steps import Lowering
+from collage.optimizer.lower.build import Builder
+from collage.optimizer.lower.steps import Lowering
 from collage.runtime import host
 from collage.runtime.format import archive
+from collage.tools.cli import main
 
 OPTIONS = {"backends": "tvm-tiled", "search": "op"}
 ARM = "aarch64-linux-gnu"

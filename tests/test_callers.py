@@ -14,7 +14,7 @@ from models import assert_same, expected, normal, parse
 
 import collage
 from collage.backends import registry
-from collage.lower import memory
+from collage.optimizer.lower import memory
 from collage.runtime import externals
 
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from models import assert_same, expected, normal, parse, python
 
-from collage.cli import main
+from collage.tools.cli import main
 
 TEXT = """g (int64[batch,3] ids) => (float[batch,3,4] file) {
     e = Gather(table, ids)  file = MatMul(e, w) }"""

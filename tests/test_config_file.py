@@ -9,11 +9,11 @@ import pytest
 from models import parse, python
 
 import collage
-from collage.cli import main
-from collage.config import file as config_file
-from collage.config import schema
-from collage.experiments.matrix import expand
+from collage.api.config import file as config_file
+from collage.api.config import schema
 from collage.settings.options import Options
+from collage.tools.cli import main
+from collage.tools.experiments.matrix import expand
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 CLEAN = """\
@@ -131,7 +131,7 @@ def test_optimize_reads_a_config_from_another_folder(tmp_path, monkeypatch, caps
 
 def test_a_wrong_config_is_refused_before_the_compiler_is_imported(tmp_path):
     (tmp_path / "c.yaml").write_text("model: workload:dcgan")
-    script = "import sys, collage.cli as c; print(c.main(sys.argv[1:]), 'tvm' in sys.modules)"
+    script = "import sys, collage.tools.cli as c; print(c.main(sys.argv[1:]), 'tvm' in sys.modules)"
     done = python("-c", script, "experiment", "c.yaml", cwd=tmp_path)
     assert done.stdout.split() == ["2", "False"]
     assert "c.yaml:1: unknown key 'model'. Did you mean 'models'?" in done.stderr

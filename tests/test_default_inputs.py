@@ -5,7 +5,7 @@ import pytest
 from models import assert_same, expected, normal, parse
 
 import collage
-from collage.frontend.job import prepare
+from collage.optimizer.frontend.job import prepare
 from collage.settings.options import Options
 
 OPTIONS = {"backends": "tvm", "search": "op", "threads": 1}

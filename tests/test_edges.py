@@ -5,8 +5,8 @@ import pytest
 from models import assert_same, expected, failures, normal, optimized, parse
 
 import collage
-from collage import workloads
 from collage.backends.tiled import Tiled
+from collage.optimizer import workloads
 
 RNG = np.random.default_rng(0)
 

@@ -8,13 +8,13 @@ import pytest
 from models import Text, assert_same, expected, normal, optimized, parse, python, small_network
 
 import collage
-from collage import results
 from collage.cache import Cache
-from collage.measure.yardstick import Yardstick
-from collage.placement import profiled, shortlist
-from collage.placement.race import Racer
-from collage.placement.search.outlook import Entry, Outlook
-from collage.report import terminal
+from collage.optimizer import results
+from collage.optimizer.measure.yardstick import Yardstick
+from collage.optimizer.placement import profiled, shortlist
+from collage.optimizer.placement.race import Racer
+from collage.optimizer.placement.search.outlook import Entry, Outlook
+from collage.optimizer.report import terminal
 from collage.runtime.jobs import Outcome
 
 KERNELS = "tvm,tvm-tiled"

@@ -6,12 +6,12 @@ import random
 import pytest
 from models import optimized, small_network
 
-from collage import pipeline
-from collage.placement import levels
-from collage.placement.search import dp
-from collage.placement.search.evolution import Evolution
-from collage.placement.search.greedy import longest_first
-from collage.placement.search.problem import Option, Problem
+from collage.optimizer import pipeline
+from collage.optimizer.placement import levels
+from collage.optimizer.placement.search import dp
+from collage.optimizer.placement.search.evolution import Evolution
+from collage.optimizer.placement.search.greedy import longest_first
+from collage.optimizer.placement.search.problem import Option, Problem
 
 SIZE = 12
 

@@ -16,10 +16,10 @@ import psutil
 import pytest
 from models import normal, parse, python
 
-from collage.cli import main
-from collage.config import file as config_file
-from collage.experiments import results
-from collage.experiments.matrix import expand
+from collage.api.config import file as config_file
+from collage.tools.cli import main
+from collage.tools.experiments import results
+from collage.tools.experiments.matrix import expand
 
 NAME = "=1+1|<b>$^$"
 CONFIG = f"""\
@@ -54,7 +54,7 @@ def folder(tmp_path_factory):
     text = "g (float[n,8] x) => (float[n,4] y) { y = MatMul(x, w) }"
     onnx.save(parse(text, w=normal(8, 4)), folder / "tiny.onnx")
     (folder / "study.yaml").write_text(CONFIG)
-    script = "import sys, collage.cli as c; print(c.main(), {'dask', 'tvm'} & {*sys.modules})"
+    script = "import sys, collage.tools.cli as c; print(c.main(), {'dask', 'tvm'} & {*sys.modules})"
     done = python("-c", script, "experiment", "study.yaml", cwd=folder)
     assert done.stdout.endswith("Cells: 2 ok, 2 failed. Written to logs/study\n0 set()\n"), done
     return folder
@@ -149,7 +149,7 @@ def test_cells_run_on_a_cluster(folder, tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
         dask = Dask(tmp_path, stack)
         dask.add_workers(1)
-        monkeypatch.delattr("collage.experiments.contest.run")  # so that it cannot run here
+        monkeypatch.delattr("collage.tools.experiments.contest.run")  # so that it cannot run here
         assert experiment(folder, "spread", text, "--cluster", dask.address) == 0
     rows = rows_of(folder / "spread")
     assert [(row["batch"], row["reused"]) for row in rows] == [(3, True), (5, False)]
@@ -216,7 +216,7 @@ def test_speed_ups_pair_the_rounds_and_the_plot_shows_their_quartiles():
     assert (row["against"], row["ms"]) == ("fast", 2.0)
     assert (row["speedup_q1"], row["speedup"], row["speedup_q3"]) == (1.75, 2.0, 3.0)
 
-    plots = pytest.importorskip("collage.experiments.plots")
+    plots = pytest.importorskip("collage.tools.experiments.plots")
     (axes,) = plots.chart({("m", "cell"): row["speedups"]}, "", "", 1.0).axes
     assert [bar.get_height() for bar in axes.patches] == [2.0]
     assert axes.collections[0].get_segments()[0][:, 1].tolist() == [1.75, 3.0]

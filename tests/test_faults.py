@@ -7,8 +7,8 @@ from flaky import Flaky, FragileEngine, relu
 from models import failures, optimized, placed, small_network
 
 import collage
-from collage.lower import build
-from collage.measure import isolation
+from collage.optimizer.lower import build
+from collage.optimizer.measure import isolation
 
 REASONS = {
     "wrong": "wrong values",

@@ -9,8 +9,8 @@ from models import normal, parse
 
 from collage.cache import Cache
 from collage.graph.form import Form, arranged
-from collage.lower.build import Builder
-from collage.lower.steps import Lowering
+from collage.optimizer.lower.build import Builder
+from collage.optimizer.lower.steps import Lowering
 from collage.runtime.loading import instantiate
 
 NARROW = Form("plain", "bfloat16")

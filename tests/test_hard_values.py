@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from models import expected, normal, parse
 
-from collage.accuracy import hard_values
-from collage.accuracy.reference import OnnxRuntimeReference
-from collage.frontend.importer import import_model
-from collage.frontend.job import prepare
 from collage.graph.group import Group
+from collage.optimizer.accuracy import hard_values
+from collage.optimizer.accuracy.reference import OnnxRuntimeReference
+from collage.optimizer.frontend.importer import import_model
+from collage.optimizer.frontend.job import prepare
 from collage.runtime.compare import Tolerance, compare
 from collage.settings.options import Options
 

@@ -11,7 +11,7 @@ import pytest
 from models import assert_same, expected, normal, ort, parse
 
 import collage
-from collage.cli import main
+from collage.tools.cli import main
 
 RELEASED = __file__.replace("test_install.py", "released/files/")
 Session = ort.InferenceSession  # as a library has it that was imported before the install

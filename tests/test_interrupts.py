@@ -10,10 +10,10 @@ import pytest
 from models import assert_same, expected, normal, optimized, parse, python
 
 import collage
-from collage import pipeline
-from collage.measure.measurer import Measurer
-from collage.placement.race import Racer
-from collage.placement.search.evolution import Evolution
+from collage.optimizer import pipeline
+from collage.optimizer.measure.measurer import Measurer
+from collage.optimizer.placement.race import Racer
+from collage.optimizer.placement.search.evolution import Evolution
 
 MODEL = parse(
     "g (float[n,8] x) => (float[n,8] y) { s = Softmax(x) y = MatMul(s, w) }", w=normal(8, 8)
@@ -74,8 +74,9 @@ def test_sigterm_to_the_whole_group_still_writes_the_module(tmp_path):
     """As `timeout` sends it: to the command and to all that it has started, and more than once."""
     script = """
 import os, signal, sys
-from collage import cli, pipeline
-from collage.placement.race import Racer
+from collage.tools import cli
+from collage.optimizer import pipeline
+from collage.optimizer.placement.race import Racer
 def terminated(function):
     return lambda *given: os.killpg(0, signal.SIGTERM) or function(*given)
 Racer.profile, pipeline.verify = terminated(Racer.profile), terminated(pipeline.verify)

@@ -7,7 +7,7 @@ from models import normal, optimized, parse
 from onnx import helper
 
 import collage
-from collage.measure import batching
+from collage.optimizer.measure import batching
 
 
 def nested(depth):

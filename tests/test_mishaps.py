@@ -57,7 +57,7 @@ def gone(process):
 def test_killed_while_a_worker_is_stuck_it_leaves_nothing_and_the_next_run_goes_on(folder):
     script = """
 import ctypes, pathlib, collage
-from collage.measure.measurer import Measurer
+from collage.optimizer.measure.measurer import Measurer
 record = Measurer._record
 def record_then_stick(self, *arguments, **keywords):
     record(self, *arguments, **keywords)

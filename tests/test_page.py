@@ -15,9 +15,9 @@ import rounding_backend
 from awkward_module import NAMES
 from models import normal, optimized, parse, python
 
-from collage.cli import main
-from collage.report import verdict
+from collage.optimizer.report import verdict
 from collage.runtime.format import archive
+from collage.tools.cli import main
 
 RELEASED = Path(__file__).parent / "released" / "files"
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
@@ -145,7 +145,7 @@ def test_the_page_needs_neither_tvm_nor_the_modules_code(tmp_path):
     contents = awkward_module.module().contents
     program = dataclasses.replace(contents.program, library=b"not code", executor=b"nor this")
     archive.write(dataclasses.replace(contents, program=program), tmp_path / "m.collage")
-    code = """import sys, collage.cli as cli
+    code = """import sys, collage.tools.cli as cli
 cli.main(['inspect', 'm.collage', '--html', 'p.html'])
 print({'tvm', 'tvm_ffi', 'onnx', 'onnxruntime'} & sys.modules.keys())"""
     assert python("-c", code, cwd=tmp_path).stdout == "Written p.html\nset()\n"

@@ -11,9 +11,9 @@ import pytest
 from awkward_module import INPUTS, NAMES
 from models import assert_same, optimized, parse
 
-from collage.cli import main
 from collage.runtime import externals
 from collage.runtime.format import archive
+from collage.tools.cli import main
 
 
 @pytest.fixture

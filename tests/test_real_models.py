@@ -8,7 +8,7 @@ import pytest
 from models import assert_same, expected, failures, normal, python
 
 import collage
-from collage import workloads
+from collage.optimizer import workloads
 
 
 def check_saved(model, inputs, folder, **options):

@@ -6,7 +6,7 @@ import pytest
 from models import assert_same, expected, failures, normal, parse
 
 import collage
-from collage.frontend.job import prepare
+from collage.optimizer.frontend.job import prepare
 from collage.settings.options import Options
 
 

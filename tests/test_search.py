@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from collage.placement.search import dp
-from collage.placement.search.problem import NoCoverError, Option, Problem
+from collage.optimizer.placement.search import dp
+from collage.optimizer.placement.search.problem import NoCoverError, Option, Problem
 
 LAYOUTS = ("a", "b", "c")
 

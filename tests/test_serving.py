@@ -17,7 +17,7 @@ import pytest
 from models import assert_same, expected, normal, ort, parse, python
 
 import collage
-from collage.cli import main
+from collage.tools.cli import main
 
 
 def model():

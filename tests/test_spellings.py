@@ -10,10 +10,10 @@ import pytest
 from models import normal, parse
 
 import collage
-from collage.cli import main
-from collage.config.file import with_config
-from collage.frontend.job import prepare
+from collage.api.config.file import with_config
+from collage.optimizer.frontend.job import prepare
 from collage.settings.options import Options
+from collage.tools.cli import main
 
 RELU = "g (float[B,H] x) => (float[B,H] y) { y = Relu(x) }"
 BOTH = {"B": 1, "H": 32}

@@ -10,7 +10,7 @@ from decoders import DIMS, Conversation
 from models import assert_same, expected, failures, normal, parse, placed
 
 import collage
-from collage.cli import main
+from collage.tools.cli import main
 
 MODELS = {
     "grouped": decoders.grouped,

@@ -10,9 +10,9 @@ from models import Text, failures, optimized, parse, placed
 
 import collage
 from collage.backends import registry
-from collage.candidates.catalog import Catalog
-from collage.frontend.importer import import_model
-from collage.frontend.job import prepare
+from collage.optimizer.candidates.catalog import Catalog
+from collage.optimizer.frontend.importer import import_model
+from collage.optimizer.frontend.job import prepare
 from collage.settings.options import Options
 from collage.targets.cpu.target import CpuTarget
 

@@ -19,7 +19,7 @@ from collage.backends import registry
 from collage.backends.tuned import tuner, workload
 from collage.backends.tuned.records import Ledger
 from collage.cache import Cost
-from collage.measure.for_backends import BackendMeasurer
+from collage.optimizer.measure.for_backends import BackendMeasurer
 
 
 def build(nodes, inputs, outputs, weights, seed=0):

@@ -7,8 +7,8 @@ from models import assert_same, expected, failures, normal, optimized, parse, pl
 
 import collage
 from collage import Backend, FusionRule, PythonKernel, Variant
-from collage.accuracy import hard_values
-from collage.report.terminal import summary
+from collage.optimizer.accuracy import hard_values
+from collage.optimizer.report.terminal import summary
 
 
 def naive_softmax(x, y):

@@ -7,8 +7,8 @@ import pytest
 from models import assert_same, expected, failures, normal, parse
 
 import collage
-from collage.frontend.job import prepare
 from collage.graph.sizes import Symbol, bounds, over
+from collage.optimizer.frontend.job import prepare
 from collage.settings.options import Options
 
 

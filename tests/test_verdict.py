@@ -10,8 +10,8 @@ from models import normal, optimized, parse, python, small_network
 
 import collage
 from collage.cache import Cost
-from collage.measure.measurer import Measurer
-from collage.report import terminal, verdict
+from collage.optimizer.measure.measurer import Measurer
+from collage.optimizer.report import terminal, verdict
 
 pytest.importorskip("openvino")
 ENGINES = {"onnxruntime", "openvino"}

@@ -20,8 +20,8 @@ from onnx.backend import base
 
 import collage
 from collage.errors import InputError, OptionError, UnavailableError
-from collage.frontend.load import read_proto
-from collage.frontend.shapes import settings
+from collage.optimizer.frontend.load import read_proto
+from collage.optimizer.frontend.shapes import settings
 from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from collage import api
+from collage.api.optimize import optimize
 from collage.errors import InputError, ModelError, OptionError, first_line
-from collage.frontend.from_relax import function as functions
-from collage.frontend.from_relax import gradient
-from collage.frontend.job import is_relax, prepare
-from collage.frontend.samples import read_given
+from collage.optimizer.frontend.from_relax import function as functions
+from collage.optimizer.frontend.from_relax import gradient
+from collage.optimizer.frontend.job import is_relax, prepare
+from collage.optimizer.frontend.samples import read_given
 from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 
@@ -48,7 +48,7 @@ class Trainer:
         if not batches:
             batches = prepare(both, Options(seed=options.seed)).samples
         own = self._own()
-        self.module = api.optimize(
+        self.module = optimize(
             both, inputs=[batch | own for batch in batches], seed=options.seed, **keywords
         )
         """Takes a batch and the parameters. Gives `loss`, and `NAME.grad` for each parameter."""

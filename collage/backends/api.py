@@ -15,11 +15,11 @@ from collage.cache import fingerprint as fingerprint
 from collage.graph.graph import Expr, Graph, Node, dtype_of, shape_of
 from collage.graph.group import Group
 from collage.graph.layout import PLAIN
-from collage.progress import Progress
 from collage.runtime.packing import Weight
 from collage.settings.options import Options
 from collage.targets.base import Target
 from collage.workers.process import JobRunner
+from collage.workers.progress import Progress
 
 
 class Refusal(Exception):

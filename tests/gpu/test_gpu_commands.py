@@ -106,7 +106,7 @@ def test_optimize_run_and_benchmark(collage, standins, tmp_path):
     collage(f"{line} --no-race", env)  # the race builds the rival's engine, as its users would
     assert json.loads((tmp_path / "r.json").read_text())["measured"] == 0
     np.savez(tmp_path / "x.npz", x0=np.random.default_rng(0).random((2, 4, 9, 10), np.float32))
-    code = "import sys, collage.cli as c; c.main(sys.argv[1:]); print('tvm' in sys.modules)"
+    code = "import sys, collage.tools.cli as c; c.main(sys.argv[1:]); print('tvm' in sys.modules)"
     run = ["-c", code, "run", "m.collage", "--inputs", "x.npz", "-o"]
     assert python(*run, "y.npz", env=env, cwd=tmp_path).stdout.endswith("False\n")
     assert log.read_text() == builds  # the engine came from the cache, and then from the file

@@ -13,9 +13,9 @@ from gpu_launches import BACKENDS, count, fewest_launches
 from gpu_modules import workshop
 from gpu_support import counts, largest_first, minilm, python, worst_error
 
-from collage.accuracy.calibration import Calibrator
-from collage.accuracy.reference import OnnxRuntimeReference
 from collage.graph.form import Form
+from collage.optimizer.accuracy.calibration import Calibrator
+from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.runtime.module import RuntimeModule
 
 

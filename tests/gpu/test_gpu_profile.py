@@ -9,8 +9,8 @@ pytest.importorskip("onnxruntime")
 from gpu_cases import Sketch
 
 import collage
-from collage.benchmark import benchmark
 from collage.runtime import externals
+from collage.tools.benchmark import benchmark
 
 pytestmark = pytest.mark.standins
 

@@ -15,13 +15,13 @@ from gpu_modules import mixed_module, workshop
 from gpu_support import Foreign, collect, counts, largest_first, worst_error
 
 import collage
-from collage.benchmark import benchmark
 from collage.errors import DeviceError, InputError, RangeError
 from collage.runtime.cuda import context as cuda_context
 from collage.runtime.cuda import plans as cuda_plans
 from collage.runtime.cuda.memory import Memory
 from collage.runtime.externals.tensorrt import StoredEngine
 from collage.runtime.module import RuntimeModule
+from collage.tools.benchmark import benchmark
 
 standins = pytest.mark.standins
 

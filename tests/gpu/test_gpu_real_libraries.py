@@ -37,7 +37,7 @@ from gpu_support import largest_first, minilm, python
 from collage.errors import UnavailableError
 from collage.graph.form import Form
 from collage.graph.layout import PLAIN
-from collage.lower.steps import Conversion
+from collage.optimizer.lower.steps import Conversion
 from collage.runtime.cuda.api import Gpu
 from collage.runtime.externals import cublas, cudnn_graph
 from collage.targets.cuda import nvcc as cuda_nvcc

@@ -13,11 +13,11 @@ import onnxruntime
 from gpu_cases import Sketch
 from gpu_support import minilm
 
-from collage import workloads
 from collage.backends.shared.onnx_precision import EXACT, MIXED_PRECISION
-from collage.benchmark import gpu_peers
 from collage.errors import CollageError
-from collage.frontend.job import prepare
+from collage.optimizer import workloads
+from collage.optimizer.frontend.job import prepare
+from collage.optimizer.rivals import gpu_peers
 from collage.runtime.compare import Tolerance, compare
 from collage.settings.options import Options
 
@@ -129,7 +129,7 @@ def test_onnx_runtime_has_io_binding_and_if_it_can_a_graph(cuda_provider, tmp_pa
 def torch_peer(monkeypatch):
     """PyTorch on the CPU. Its compiler traces the model whole, and then runs the trace."""
     torch = pytest.importorskip("torch")
-    from collage.benchmark import torch_peer
+    from collage.optimizer.rivals import torch_peer
 
     def trace(network, mode, **settings):
         assert mode == "max-autotune"

@@ -10,8 +10,8 @@ pytest.importorskip("onnxruntime")
 from gpu_cases import CASES, Sketch
 from gpu_support import minilm
 
-from collage import workloads
 from collage.backends.tensorrt.spelling import spell_out
+from collage.optimizer import workloads
 from collage.workers.scratch import local_worker
 
 if importlib.util.find_spec("tensorrt_rtx_bindings") is None:

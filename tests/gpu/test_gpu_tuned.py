@@ -10,7 +10,7 @@ from gpu_support import worst_error
 from test_gpu_real_libraries import AMPERE, HOPPER, assert_real_cubins, or_skip
 
 from collage.backends.tuned import tuner
-from collage.report.budget import precision_of
+from collage.optimizer.report.budget import precision_of
 from collage.targets.cuda import nvcc as cuda_nvcc
 
 

@@ -21,14 +21,14 @@ from unittest import mock
 import numpy as np
 import onnx
 import released_interface as interface
-from collage.measure.workplace import keeping_worker
+from collage.optimizer.measure.workplace import keeping_worker
 from released_calls import CALLS, FILES, floats
 from released_plug_ins import Hinge, Powers
 
 import collage
 from collage import ranges
-from collage.cli import main
 from collage.graph import sizes
+from collage.tools.cli import main
 
 USUAL = {"target": "cpu", "cpu": "x86-64-v3", "threads": 2, "search": "op"}
 PRIVATE = {"Module.instance", "Backend.prepare", "Backend.merges"}
@@ -223,7 +223,7 @@ def names():
     backend += " CollageRep.run CollageRep.module CollageRep.dry_run"
     paths = [f"collage:{path}" for name in collage.__all__ for path in (name, *members(name))]
     paths += [f"collage.adapters.onnx_backend:{name}" for name in backend.split()]
-    paths += ["collage.adapters.pytorch:backend", "collage.cli:main", "collage.runtime"]
+    paths += ["collage.adapters.pytorch:backend", "collage.runtime"]
     python = {path: interface.parameters(pkgutil.resolve_name(path)) for path in paths}
     python["collage:Module"] = None  # `load` and `optimize` make one
     errors = {name: getattr(collage, name) for name in collage.__all__ if name.endswith("Error")}

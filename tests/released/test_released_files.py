@@ -13,7 +13,7 @@ from released_calls import CALLS, FILES
 from released_plug_ins import Hinge, Powers
 
 import collage
-from collage.cli import main
+from collage.tools.cli import main
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="they name an x86-64 level")
 

@@ -9,7 +9,7 @@ import released_interface as interface
 from released_calls import FILES
 
 import collage
-from collage.cli import main
+from collage.tools.cli import main
 
 RELEASED = json.loads((FILES / "interface.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")

@@ -13,7 +13,7 @@ from models import assert_same, expected, python
 from released_calls import CALLS, FILES, LIBRARIES, OUTSIDE, floats
 
 import collage
-from collage.cli import main
+from collage.tools.cli import main
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="they hold x86-64 code")
 each = pytest.mark.parametrize("name", CALLS)

@@ -12,9 +12,9 @@ import torch
 import collage
 from collage.adapters.pytorch import cache_key, exporting, forks
 from collage.adapters.pytorch.behaviour import Unplaceable
+from collage.api.module import Module
 from collage.cache import default_folder
 from collage.errors import CheckError, InputError, ModelError, UsageError, first_line
-from collage.module import Module
 from collage.runtime import host
 from collage.runtime.compare import Tolerance, compare
 from collage.settings.options import Options
@@ -67,7 +67,7 @@ def _position(name: str) -> int:
 def _optimize(
     graph: Any, tensors: Sequence[Any], fixed: Mapping[int, Any], keywords: Mapping[str, Any]
 ) -> Module:
-    from collage.frontend.load import describe, load
+    from collage.optimizer.frontend.load import describe, load
 
     with torch.no_grad():  # first, so that a wrong call raises PyTorch's own error
         results = graph(*tensors)

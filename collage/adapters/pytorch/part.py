@@ -8,7 +8,7 @@ import torch
 
 from collage.adapters.pytorch import building, forks, weights
 from collage.adapters.pytorch.behaviour import Unplaceable
-from collage.module import Module
+from collage.api.module import Module
 
 _MODULES_KEPT = 8
 _CHANGES_BEFORE_INPUT = 2

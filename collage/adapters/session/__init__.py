@@ -16,8 +16,8 @@ import numpy as np
 
 from collage.adapters.session import values
 from collage.adapters.session.binding import IOBinding
+from collage.api.module import Module, load
 from collage.errors import InputError, OptionError
-from collage.module import Module, load
 from collage.runtime import host
 from collage.runtime.spec import NATIVE_DTYPES, Arrays
 

@@ -14,8 +14,8 @@ from typing import Any, Self
 
 from collage.adapters.session import InferenceSession, joined, share_bindings, threads_of, values
 from collage.adapters.session.recording import Recorder
+from collage.api.module import load
 from collage.errors import CollageError, ModuleFileError, OptionError
-from collage.module import load
 from collage.runtime import source
 from collage.runtime.externals import onnxruntime as engine
 from collage.runtime.format import archive

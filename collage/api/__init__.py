@@ -1,0 +1,1 @@
+"""`optimize`, `load` and `Module`. Nothing is imported here, so that loading needs no compiler."""

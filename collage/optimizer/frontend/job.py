@@ -1,0 +1,112 @@
+"""The part of the flow that needs no compiler for ONNX: read, size, clean, and make data."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from collage.errors import OptionError
+from collage.graph.model import Model
+from collage.optimizer.frontend import defaults, state
+from collage.optimizer.frontend.clean import float16, fused, machine_learning
+from collage.optimizer.frontend.clean.passes import clean
+from collage.optimizer.frontend.indices import Indices
+from collage.optimizer.frontend.load import load
+from collage.optimizer.frontend.runnable import with_sizes
+from collage.optimizer.frontend.samples import checked, make_samples, points, read_given, split
+from collage.optimizer.frontend.shapes.covering import covering
+from collage.optimizer.frontend.shapes.inputs import by_name, fix_sizes
+from collage.runtime.spec import Arrays
+from collage.settings.options import Options
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    indices: Indices
+    points: list[Arrays]
+    """The calls to measure on, the most typical first. Several, only if sizes have ranges."""
+    samples: list[Arrays]
+    """The calls to check on, which start with those."""
+    original: Model
+    """The graph that an engine runs for the calls that the placement cannot take."""
+    notes: tuple[str, ...] = ()
+    """What was decided about the inputs that the user may not expect."""
+    real: tuple[Arrays, ...] = ()
+    """Under an error budget, those of `samples` that are the user's own."""
+    held_out: tuple[Arrays, ...] = ()
+    """Under an error budget, real calls that are for the last check alone."""
+
+
+def is_relax(source: Any) -> bool:
+    return "tvm" in sys.modules and isinstance(source, sys.modules["tvm"].IRModule)
+
+
+def prepare(source: Any, options: Options, target: Callable[[], str] | None = None) -> Job:
+    """`target` is asked only for a float16 model, since finding it out imports the compiler."""
+    given = read_given(options.inputs)
+    if options.max_error is not None and (given or not options.dry_run):
+        given = split.distinct(given)
+    if is_relax(source):
+        from collage.optimizer.frontend.from_relax import export, function
+
+        loaded = export.export(function.standalone(source, options, given))
+        options = replace(options, dims={}, input_shapes={})  # they have been applied
+    elif options.function:
+        raise OptionError("function= picks a function of a Relax IRModule. Drop it.")
+    else:
+        loaded = source if isinstance(source, Model) else load(source)
+    given = [by_name(call, loaded, "inputs=", "inputs={NAME: array}") for call in given]
+    asked = {*options.input_shapes, *(name for call in given for name in call)}
+    model = defaults.with_inputs(loaded, defaults.kept_as_inputs(loaded, asked))
+    options, follow = state.with_caches(model, options, given)
+    options, chosen = covering(model, options, given) if model.origin is None else (options, [])
+    fix_sizes(as_asked := model.copy(), options, given)  # so that a wrong size is refused at once
+    whole, built_in = None, [name for name in loaded.overridable if name not in model.defaults]
+    if built_in:
+        clean(whole := defaults.with_inputs(loaded, loaded.overridable))
+    del loaded
+    clean(model)
+    if target and model.origin is None and float16.has_halves(model) and target() == "cpu":
+        float16.widen(model)
+        clean(model)
+    notes: list[str] = []
+    if _needs_sizes(model):
+        model, notes = with_sizes(model, options, given)
+    if built_in:
+        others = f" and {len(built_in) - 1} more" if built_in[1:] else ""
+        notes.append(
+            f"The default value of {built_in[0]!r}{others} is built in, so an engine runs a call "
+            "that gives another. To keep such an input on the kernels, have it in --inputs."
+        )
+    job = Job(
+        model, Indices(model), [], [], whole or model.general or model, (*follow, *chosen, *notes)
+    )
+    if options.dry_run and not given:
+        return job
+    rng = np.random.default_rng(options.seed)
+    given = checked(model, job.indices, points.fitted(model, as_asked, given))
+    if options.max_error is not None:
+        given, held_out = split.split(given)
+        job = replace(job, real=tuple(given), held_out=tuple(held_out))
+    if any(symbol.given for symbol in model.symbols):
+        measured, rest = points.spread(model, job.indices, given, rng)
+    else:
+        first, *rest = make_samples(model, job.indices, given, rng)
+        measured = [first]
+    points.record(model, measured)
+    return replace(job, points=measured, samples=[*measured, *rest])
+
+
+def _needs_sizes(model: Model) -> bool:
+    """Whether cleaning it again, with the sizes of its inputs, would make any difference."""
+    names = [*model.inputs, *(name for node in model.nodes for name in node.output if name)]
+    return (
+        any(isinstance(size, str) for name in names for size in model.spec(name).shape or ())
+        or any(model.spec(name).shape is None for name in model.inputs)
+        or any(
+            node.domain == machine_learning.DOMAIN or fused.is_fused(node) for node in model.nodes
+        )
+    )

@@ -1,0 +1,158 @@
+"""The data that a model is measured on, and the other data that it is checked on."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from collage.errors import InputError, OptionError
+from collage.graph.model import Model, reads
+from collage.optimizer.frontend.clean import machine_learning
+from collage.optimizer.frontend.indices import Indices
+from collage.optimizer.frontend.samples import decoders
+from collage.runtime import source
+from collage.runtime.inputs import InputChecker, read_npz, sizes_of
+from collage.runtime.sizes import Bounds
+from collage.runtime.spec import Arrays, TensorSpec
+
+
+def read_given(
+    sources: Sequence[Path | Mapping[str, Any]], model: Model | None = None
+) -> list[Arrays]:
+    """A folder stands for the `.npz` files in it, or for the calls recorded there for the model."""
+    calls: list[Arrays] = []
+    for each in sources:
+        if not isinstance(each, Path):
+            calls.append(dict(each))
+        elif not each.is_dir():
+            calls.append(read_npz(each))
+        else:
+            files = sorted(each.glob("*.npz")) or sorted(_recorded(each, model).glob("*.npz"))
+            if not files:
+                raise InputError(f"The folder {each} holds no .npz file. Name one that does.")
+            # A recording has one call under several names, if it is extreme in several ways.
+            calls += map(read_npz, {file.stat().st_ino: file for file in files}.values())
+    return calls
+
+
+def _recorded(folder: Path, model: Model | None) -> Path:
+    notes = sorted(folder.glob("*/model.txt"))
+    if not (own := model and model.metadata.get("source")) or not notes:
+        return notes[0].parent if len(notes) == 1 else folder
+    if (found := source.calls_folder(folder, own["sha256"])).is_dir():
+        return found
+    models = ", ".join(note.read_text(errors="replace").strip() for note in notes)
+    raise InputError(
+        f"{folder} has no calls recorded for this model. Optimize one of these: {models}"
+    )
+
+
+def checked(model: Model, indices: Indices, given: list[Arrays]) -> list[Arrays]:
+    """The real calls, once they are known to fit. There may be none only if some can be made up."""
+    specs, deciding = [model.stored_spec(name) for name in model.inputs], _shape_deciding(model)
+    for spec in (spec for spec in specs if not given and spec.name not in model.defaults):
+        if spec.opaque or (spec.name in deciding and not spec.dtype.startswith("float")):
+            why = f"is {spec.describe()}" if spec.opaque else "decides the shape of other values"
+            raise OptionError(
+                f"The input {spec.name!r} {why}, so its data cannot be made up. "
+                "Give a real call with --inputs X.npz."
+            )
+    try:
+        samples = list(map(InputChecker(specs, indices.limits), given))
+        for sample in samples:
+            sizes_of(sample, [spec for spec in specs if spec.symbolic], ranges(model))
+    except InputError as error:
+        raise InputError(f"The data in --inputs does not fit the model. {error}") from None
+    return samples
+
+
+def ranges(model: Model) -> dict[str, Bounds]:
+    given = (symbol for symbol in model.symbols if symbol.given)
+    return {s.name: Bounds(s.low, int(s.high), s.anchor, s.axis, s.step) for s in given}
+
+
+def make_samples(
+    model: Model, indices: Indices, given: list[Arrays], rng: np.random.Generator
+) -> list[Arrays]:
+    """Two or more valid calls of the one size: the first to measure on, the rest to check on."""
+    if not given:
+        specs = list(map(model.spec, model.inputs))
+        first, second = (generate(specs, indices.hints, rng, model.defaults) for _ in range(2))
+        calls = first, overriding(model, second, rng)
+        return [decoders.for_model(model, call, indices.hints) for call in calls]
+    if len(given) > 1:
+        return [*given, overriding(model, given[0], rng)] if model.defaults else given
+    coordinates = indices.hints.keys() - indices.limits.keys()
+    kept = _shape_deciding(model) | coordinates
+    kept |= {name for name in given[0] if model.state and ("mask" in name or "position" in name)}
+    tabular = machine_learning.DOMAIN in model.opsets
+    shuffled = {n: v if n in kept else _shuffled(v, rng, tabular) for n, v in given[0].items()}
+    return [*given, overriding(model, shuffled, rng)]
+
+
+def overriding(model: Model, call: Arrays, rng: np.random.Generator) -> Arrays:
+    """With other floats for the optional inputs, since a default of 0 or 1 could hide a fault."""
+    deciding, changed = _shape_deciding(model, "float"), {}
+    for name in model.defaults:
+        if (value := call[name]).dtype.kind == "f" and name not in deciding:
+            moved = value + rng.uniform(0.1, 0.5, value.shape) * np.where(value, value, 1)
+            changed[name] = np.asarray(moved, value.dtype)
+    return call | changed
+
+
+def generate(
+    specs: Sequence[TensorSpec],
+    bounds: Mapping[str, int],
+    rng: np.random.Generator,
+    defaults: Mapping[str, np.ndarray] | None = None,
+) -> Arrays:
+    arrays = {}
+    array: np.ndarray
+    for spec in specs:
+        if defaults and spec.name in defaults:
+            array = resized(defaults[spec.name], spec.dims)
+        elif spec.name in bounds:
+            array = rng.integers(max(bounds[spec.name], 1), size=spec.dims)
+        elif spec.dtype.startswith("float"):
+            array = rng.standard_normal(spec.dims)
+        elif spec.dtype in ("uint8", "int8"):
+            array = rng.integers(np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max + 1, spec.dims)
+        else:  # most likely a mask: all ones would hide a kernel that drops it
+            array = np.array(rng.random(spec.dims) < 0.75)
+            if array.ndim and array.shape[-1] > 1:
+                array[..., 0], array[..., -1] = True, False
+        arrays[spec.name] = np.asarray(array).astype(spec.dtype)
+    return arrays
+
+
+def resized(value: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Real data, repeated or cut off to another shape."""
+    if not value.size:
+        return np.zeros(shape, value.dtype)
+    places = (np.arange(new) % old for new, old in zip(shape, value.shape, strict=True))
+    return np.array(value[np.ix_(*places)])
+
+
+def _shuffled(value: Any, rng: np.random.Generator, tabular: bool) -> Any:
+    """The same values in another order, which are as likely as any to be valid too.
+
+    In a table each stays in its column, which may hold only certain categories.
+    """
+    if not isinstance(value, np.ndarray):
+        return value
+    if tabular and value.ndim == 2:
+        return rng.permuted(value, axis=0)
+    return rng.permutation(value.reshape(-1)).reshape(value.shape)
+
+
+def _shape_deciding(model: Model, kind: str = "int") -> set[str]:
+    """Values from which a size is computed by arithmetic on that kind of number alone."""
+    deciding: set[str] = set()
+    for node in reversed(model.nodes):
+        outputs = [model.spec(name) for name in node.output if name]
+        inputs = [model.spec(name) for name in reads(node)]
+        starts = any(s.opaque for s in outputs) and not any(s.opaque for s in inputs)
+        if starts or model.finds(node) or not deciding.isdisjoint(node.output):
+            deciding.update(spec.name for spec in inputs if kind in spec.dtype)
+    return deciding

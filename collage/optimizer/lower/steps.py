@@ -1,0 +1,309 @@
+"""The calls that a program makes."""
+
+import functools
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+from tvm import te, tirx, topi
+
+from collage.backends.api import (
+    CKernel,
+    ExternalKernel,
+    Kernel,
+    PythonKernel,
+    TirKernel,
+    View,
+    fingerprint,
+)
+from collage.backends.registry import UNTUNED, Lineup
+from collage.backends.shared import precision
+from collage.backends.shared.stacking import StackedKernel
+from collage.cache import digest
+from collage.graph import layout, sizes
+from collage.graph.form import Form, stored
+from collage.graph.graph import Graph, in_tir
+from collage.graph.sizes import Symbol
+from collage.optimizer.candidates.offers import Candidate
+from collage.optimizer.lower import callbacks
+from collage.runtime.packing import Weight
+from collage.runtime.program import Buffer
+from collage.targets.base import Target
+
+Port = tuple[str, str]
+"""A value's name, and a form."""
+
+CAST = "_cast"
+"""How the symbol of a kernel ends if it is there to change a value's type."""
+
+_LOWER, _OPTIMIZER, _PACKAGE = Path(__file__).parents[:3]
+_SHAPES_EVERY_KERNEL = [_PACKAGE / "targets", _LOWER, _PACKAGE / "graph"]
+_SHAPES_EVERY_KERNEL += [_OPTIMIZER / "frontend" / name for name in ("importer.py", "converters")]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A copy of a value from the form `source` into the form `layout`: a transpose, or a cast.
+
+    One between equal forms is never placed. It is the price of not keeping a cache in place.
+    """
+
+    value: str
+    source: str
+    layout: str
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return ((self.value, self.source),)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return ((self.value, self.layout),)
+
+
+Piece = Candidate | Conversion
+
+
+@dataclass(frozen=True)
+class Step:
+    symbol: str
+    kernel: Kernel
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    scratch: Mapping[Port, Buffer] = field(default_factory=dict)
+    """Outputs that are no value of the model, but only pass between the steps of one piece."""
+    symbols: tuple[Symbol, ...] = ()
+    """The sizes that a TIR kernel takes, before its tensors."""
+    finds: frozenset[Symbol] = frozenset()
+    roomy: tuple[str, ...] = ()
+    """As its variant has it."""
+    by_position: bool = False
+    """Whether it can make just the last row of its output, from the last row of its input."""
+    shared: bool = False
+    """Whether it is left out if an earlier piece has made its output."""
+    offset: Any = 0
+    """For a view, the element of its input that it starts at."""
+
+
+def with_conversions(
+    candidates: Sequence[Candidate], given: Iterable[Port], wanted: Iterable[Port]
+) -> list[Piece]:
+    """The candidates in order, each value converted once before its first use in another form."""
+    made = dict(given)
+    ready = set(made.items())
+    pieces: list[Piece] = []
+
+    def provide(ports: Iterable[Port]) -> None:
+        for name, form in ports:
+            if name in made and (name, form) not in ready:
+                pieces.append(Conversion(name, made[name], form))
+                ready.add((name, form))
+
+    for candidate in candidates:
+        provide(candidate.inputs)
+        pieces.append(candidate)
+        made.update(candidate.outputs)
+        ready.update(candidate.outputs)
+    provide(wanted)
+    return pieces
+
+
+class Lowering:
+    """Turns pieces into steps, each named by a hash of all that shapes its code."""
+
+    def __init__(self, graph: Graph, lineup: Lineup, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self._base = digest(
+            target.name, target.code, lineup.versions[UNTUNED], fingerprint(*_SHAPES_EVERY_KERNEL)
+        )
+        self.versions = {
+            name: (lineup.versions[name], fingerprint(*files) if files else uuid.uuid4().hex)
+            for name, backend in lineup.backends.items()
+            for files in [backend.sources()]
+        }
+        self._symbols: dict[Piece, str] = {}
+
+    def symbol(self, piece: Piece) -> str:
+        if piece not in self._symbols:
+            ending = ""
+            if isinstance(piece, Conversion):
+                spec = self.graph.specs[piece.value]
+                ending = CAST * (Form(piece.source).dtype != Form(piece.layout).dtype)
+                points = _ranges(self.symbols(piece))
+                identity: Any = (spec.describe(), piece.source, piece.layout, points)
+            else:
+                identity = (piece.identity, self.versions[piece.backend.name])
+            self._symbols[piece] = f"k{digest(self._base, identity)}{ending}"
+        return self._symbols[piece]
+
+    def symbols(self, piece: Piece) -> tuple[Symbol, ...]:
+        if isinstance(piece, Conversion):
+            return sizes.ordered(sizes.symbols_in(self.graph.specs[piece.value].shape))
+        return piece.group.symbols
+
+    def steps(self, piece: Piece) -> list[Step]:
+        if isinstance(piece, Conversion):
+            kernel: Kernel = TirKernel([piece.value], lambda: self._conversion(piece))
+            symbols = self.symbols(piece)
+            return [Step(self.symbol(piece), kernel, piece.inputs, piece.outputs, {}, symbols)]
+        kernel = piece.backend.lower(piece.match, piece.variant, self.target)
+        _check_kernel(kernel, piece)
+        if piece.variant.one_thread and isinstance(kernel, TirKernel):
+            kernel = replace(kernel, build=functools.partial(_serial, kernel.build))
+        unchecked = isinstance(kernel, TirKernel | CKernel | PythonKernel)
+        if isinstance(kernel, CKernel | PythonKernel):
+            kernel = callbacks.external(kernel, piece.backend.name, piece.group, self.target)
+        finds = frozenset(symbol for node in piece.group.nodes for symbol in node.finds)
+        ports = piece.inputs, piece.outputs
+        step = Step(self.symbol(piece), kernel, *ports, {}, piece.group.symbols, finds)
+        if isinstance(kernel, TirKernel) and not self.target.asynchronous:
+            step = replace(step, roomy=piece.variant.roomy, by_position=_is_head(piece, kernel))
+        if isinstance(kernel, precision.MaskedKernel):
+            return self._masked(step, kernel)
+        if isinstance(kernel, StackedKernel):
+            return self._stacked(step, kernel)
+        if not unchecked:  # libraries and engines check their own indices
+            return [step]
+        return (
+            self._defused(step, piece) if self.target.asynchronous else [*self._guards(piece), step]
+        )
+
+    def calls(self, pieces: Iterable[Piece]) -> list[int]:
+        """How many instructions each has in a program of them all."""
+        counts, made = [], set[tuple[Port, ...]]()
+        for piece in pieces:
+            steps = [step for step in self.steps(piece) if not isinstance(step.kernel, View)]
+            counts.append(sum(not (step.shared and step.outputs in made) for step in steps))
+            made.update(step.outputs for step in steps)
+        return counts
+
+    def shares_out(self, candidate: Candidate) -> bool:
+        """Whether it is a kernel whose loops the CPU's threads may share."""
+        if self.target.asynchronous or self.target.threads == 1:
+            return False
+        return isinstance(self.steps(candidate)[-1].kernel, TirKernel)
+
+    def _defused(self, step: Step, candidate: Candidate) -> list[Step]:
+        """A guard cannot stop the kernel, so that reads a safe copy, and a flag tells the host."""
+        steps, forms = [], dict(step.inputs)
+        for node in candidate.group.nodes:
+            if not (guard := node.guard) or 0 in self.graph.specs[guard.values[0]].dims:
+                continue
+            name = candidate.group.checked(guard)
+            check = self._guard(node.name, name, guard.bounds, candidate)
+            safe, flag = ((name, f"{role} for {node.index}") for role in ("safe", "flag"))
+            scratch = {safe: self._buffer(check.inputs[0]), flag: Buffer((1,), "int32")}
+            inputs, forms[name] = ((name, forms[name]),), safe[1]
+            steps.append(replace(check, inputs=inputs, outputs=(safe, flag), scratch=scratch))
+            tell = ExternalKernel([name], "cuda_flag", _outside(node.name, guard.bounds).encode())
+            steps.append(Step(check.symbol + "_flag", tell, (flag,), ()))
+        return [*steps, replace(step, inputs=tuple(forms.items()))]
+
+    def _masked(self, step: Step, kernel: precision.MaskedKernel) -> list[Step]:
+        def narrow(port: Port) -> Step:
+            shape, broadcast = self._buffer(port).shape, kernel.masks[port[0]]
+            recipe = shape, kernel.dtype, broadcast
+            cast = TirKernel([port[0]], lambda: self.target.schedule(precision.mask(*recipe)))
+            symbols = sizes.ordered(sizes.symbols_in([*shape, *broadcast]))
+            symbol = f"k{digest(self._base, str(recipe), _ranges(symbols))}{CAST}"
+            copy = port[0], f"{kernel.dtype} mask {broadcast}"
+            scratch = {copy: Buffer(broadcast, kernel.dtype)}
+            return Step(symbol, cast, (port,), (copy,), scratch, symbols, shared=True)
+
+        casts = {port: narrow(port) for port in step.inputs if port[0] in kernel.masks}
+        inputs = tuple(casts[port].outputs[0] if port in casts else port for port in step.inputs)
+        return [*casts.values(), replace(step, inputs=inputs)]
+
+    def _stacked(self, step: Step, kernel: StackedKernel) -> list[Step]:
+        stack, forms = (kernel.rows[0], "stacked"), dict(step.outputs)
+        buffer = Buffer((len(kernel.rows), kernel.pitch), self._buffer(step.outputs[0]).dtype)
+        views = [
+            Step("", View(), (stack,), ((name, forms[name]),), offset=row * kernel.pitch)
+            for row, name in enumerate(kernel.rows)
+        ]
+        return [replace(step, outputs=(stack,), scratch={stack: buffer}), *views]
+
+    def _buffer(self, port: Port) -> Buffer:
+        spec = stored(self.graph.specs[port[0]], port[1])
+        return Buffer(spec.dims, spec.dtype)
+
+    def _guards(self, candidate: Candidate) -> Iterable[Step]:
+        for node in candidate.group.nodes:
+            if guard := node.guard:
+                yield self._guard(
+                    node.name, candidate.group.checked(guard), guard.bounds, candidate
+                )
+
+    def _guard(self, node: str, value: str, bounds: tuple[int, ...], candidate: Candidate) -> Step:
+        spec, form = self.graph.specs[value], candidate.variant.layout(value)
+        shape = stored(spec, form).dims
+        message = _outside(node, bounds)
+        kernel = TirKernel([value], lambda: self.target.guard(shape, spec.dtype, bounds, message))
+        symbol = f"k{digest(self._base, str(shape), spec.dtype, message)}"
+        symbols = sizes.ordered(sizes.symbols_in([*shape, *bounds]))
+        return Step(symbol, kernel, ((value, form),), (), symbols=symbols)
+
+    def _conversion(self, conversion: Conversion) -> Any:
+        spec = self.graph.specs[conversion.value]
+        old, new = Form(conversion.source), Form(conversion.layout)
+        source = result = te.placeholder(in_tir(stored(spec, old).dims), stored(spec, old).dtype)
+        if old.layout != new.layout:
+            before, after = (layout.axes(form.layout, len(spec.dims)) for form in (old, new))
+            result = topi.transpose(source, [before.index(axis) for axis in after])
+        if old.dtype != new.dtype:
+            result = precision.converted(result, old.dtype, new.dtype)
+        result = topi.identity(source) if old == new else result
+        variables = [symbol.variable for symbol in self.symbols(conversion)]
+        return self.target.schedule(te.create_prim_func([*variables, source, result]))
+
+
+def _serial(build: Callable[[], Any]) -> Any:
+    def plain(loop: Any) -> Any:
+        if loop.kind != tirx.ForKind.PARALLEL:
+            return loop
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    return tvm_ffi.structural_map(build(), (tirx.For, plain))
+
+
+def _is_head(candidate: Candidate, kernel: TirKernel) -> bool:
+    """Whether it is a decoder's last product, such as gives the logits, for a batch of one."""
+    group, graph = candidate.group, candidate.group.graph
+    if not (
+        graph.model.state and len(group.inputs) == len(group.outputs) == len(group.symbols) == 1
+    ):
+        return False
+    (source,), (result,), (symbol,) = group.inputs, group.outputs, group.symbols
+    product, *others = group.nodes
+    return (
+        product.op in ("MatMul", "MatMulNBits")
+        and product.inputs[0] == source
+        and all(node.op in ("Add", "Div", "Mul", "Tanh") for node in others)
+        and all(graph.specs[name].dims[:-1] == (1, symbol.dim) for name in (source, result))
+        and (symbol.given, symbol.low, symbol.step) == (True, 1, 1)
+        and not (kernel.aligned or graph.consumers[result] or result in graph.model.state)
+    )
+
+
+def _check_kernel(kernel: object, candidate: Candidate) -> None:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"lower gave {kernel!r}, not a TirKernel, a CKernel or a PythonKernel")
+    for item in getattr(kernel, "arguments", ()):
+        if not isinstance(item, Weight) and item not in candidate.group.inputs:
+            raise TypeError(f"its argument {item!r} is no input of the group. Use match.argument")
+    for name, form in (*candidate.inputs, *candidate.outputs):
+        dtype = candidate.group.graph.specs[name].dtype
+        if Form(form).dtype and dtype != "float32":
+            raise TypeError(f"only float32 has the form {form!r}, and {name!r} is {dtype}")
+
+
+def _ranges(symbols: Iterable[Symbol]) -> list[Any]:
+    """All that a schedule may depend on."""
+    return [(symbol.low, symbol.high, symbol.points) for symbol in symbols]
+
+
+def _outside(node: str, bounds: tuple[int, ...]) -> str:
+    return f"An index at node {node!r} is outside its table of {list(bounds)} entries."

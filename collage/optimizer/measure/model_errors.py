@@ -1,0 +1,68 @@
+"""The error of whole placements on the user's calls, which is what decides."""
+
+import math
+from collections.abc import Sequence
+
+from collage.optimizer.accuracy.budget import Budget, Error, over_calls
+from collage.optimizer.accuracy.checks import Checks
+from collage.optimizer.candidates.offers import Candidate
+from collage.optimizer.candidates.roundings import Rounding, roundings
+from collage.optimizer.lower.build import Builder, BuildError
+from collage.optimizer.measure.isolation import TrialRunner, timeout
+from collage.optimizer.measure.stored_errors import StoredErrors
+from collage.optimizer.measure.trials import TrialMaker
+from collage.runtime.spec import Arrays
+from collage.workers.process import WorkerError
+
+_FAILED = Error(math.inf, math.inf)
+
+
+class ModelErrors:
+    """Placements that round alike are measured once, whatever their tiles and layouts."""
+
+    def __init__(
+        self,
+        budget: Budget,
+        calls: Sequence[Arrays],
+        checks: Checks,
+        builder: Builder,
+        maker: TrialMaker,
+        runner: TrialRunner,
+        stored: StoredErrors,
+    ) -> None:
+        """`calls` are among the samples of `checks`, which has the reference's answers."""
+        self._budget, self._calls, self._checks = budget, calls, checks
+        self._builder, self._maker, self._runner, self._stored = builder, maker, runner, stored
+        self._known: dict[frozenset[Rounding], Error] = {frozenset(): Error(0.0, 0.0)}
+
+    def known(self, candidates: Sequence[Candidate]) -> Error | None:
+        return self._known.get(roundings(candidates))
+
+    def error(self, candidates: Sequence[Candidate]) -> Error:
+        """The cache cannot tell one metric from another, so it keeps only the usual error."""
+        if (own := roundings(candidates)) not in self._known:
+            key, usual = sorted(map(self._stored.key, own)), not self._budget.metric
+            mean, cautious = (self._stored.get(part, key) for part in ("mean", "cautious"))
+            if usual and mean is not None and cautious is not None:
+                self._known[own] = Error(mean, cautious)
+            else:
+                self._known[own] = error = self._measure(candidates)
+                if usual:
+                    self._stored.put(error.mean, "mean", key)
+                    self._stored.put(error.cautious, "cautious", key)
+        return self._known[own]
+
+    def _measure(self, candidates: Sequence[Candidate]) -> Error:
+        real = set(map(id, self._calls))
+        checks = [check for check in self._checks.calls if id(check[0]) in real]
+        calls = [(inputs, self._checks.sizes(inputs)) for inputs, _, _ in checks]
+        try:
+            trial = self._maker.of_model(self._builder.model(candidates), checks[0], calls[0][1])
+        except BuildError:
+            return _FAILED
+        job = self._runner.bench.answers, trial.program, trial.weights, calls
+        answers = self._runner.call(*job, timeout=timeout([trial], len(calls)))
+        if isinstance(answers, WorkerError):
+            return _FAILED
+        pairs = zip(answers, checks, strict=True)
+        return over_calls([self._budget.of_call(got, want) for got, (_, want, _) in pairs])

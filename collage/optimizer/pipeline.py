@@ -1,0 +1,416 @@
+"""The flow: import, candidates, measure, place, refine, annotate, lower, check."""
+
+import contextlib
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any
+
+from collage.backends import registry
+from collage.cache import Cache, default_folder
+from collage.errors import CheckError, OptionError, UnavailableError
+from collage.graph import integers, sizes
+from collage.graph.model import RELAX_DOMAIN
+from collage.optimizer.accuracy.budget import Budget
+from collage.optimizer.accuracy.calibration import Calibrator
+from collage.optimizer.accuracy.checks import Checks
+from collage.optimizer.accuracy.magnitudes import beyond_float16
+from collage.optimizer.accuracy.reference import OnnxRuntimeReference, Reference
+from collage.optimizer.candidates.catalog import Catalog
+from collage.optimizer.frontend import samples
+from collage.optimizer.frontend.importer import import_model
+from collage.optimizer.frontend.job import Job
+from collage.optimizer.lower.annotate import annotate, serialize
+from collage.optimizer.lower.build import Builder
+from collage.optimizer.lower.steps import Lowering
+from collage.optimizer.measure.for_backends import BackendMeasurer
+from collage.optimizer.measure.handover import Handovers
+from collage.optimizer.measure.hard_checks import HardChecker
+from collage.optimizer.measure.isolation import TrialRunner
+from collage.optimizer.measure.layer_errors import LayerErrors
+from collage.optimizer.measure.measurer import Measurer
+from collage.optimizer.measure.model_errors import ModelErrors
+from collage.optimizer.measure.stored_costs import StoredCosts
+from collage.optimizer.measure.stored_errors import StoredErrors
+from collage.optimizer.measure.trials import TrialMaker
+from collage.optimizer.measure.untuned_reference import RelaxReference, UntunedReference
+from collage.optimizer.measure.yardstick import Yardstick
+from collage.optimizer.placement import forecast, ranges, replay
+from collage.optimizer.placement.blame import blame
+from collage.optimizer.placement.levels import Search
+from collage.optimizer.placement.placer import Placement, Placer
+from collage.optimizer.placement.precision import PrecisionPlacer
+from collage.optimizer.placement.race import Racer
+from collage.optimizer.placement.search.evolution import INTERRUPTED
+from collage.optimizer.placement.verify import HeldOut, verify
+from collage.optimizer.report import data
+from collage.optimizer.report.budget import with_budget
+from collage.runtime.compare import Tolerance
+from collage.runtime.format import archive
+from collage.runtime.jobs import Bench, Outcome
+from collage.runtime.packing import Weight
+from collage.settings.options import TOLERANCES, Options
+from collage.targets import target_class
+from collage.targets.base import Target
+from collage.workers import interrupts
+from collage.workers.process import JobRunner
+from collage.workers.progress import Progress
+from collage.workers.scratch import local_worker, scratch
+
+_ATTEMPTS = 8
+_UNFITTED = 3  # one in this many of the calls that choices are made on
+_TIGHTER = 0.9
+
+
+def check_target(options: Options) -> None:
+    """Refuse a level that this machine cannot measure."""
+    if not options.cluster:
+        target_class(registry.choose(options).target)(options)
+
+
+def dry_run(job: Job, options: Options) -> dict[str, Any]:
+    lineup = registry.choose(options)
+    graph = import_model(job.model, job.indices)
+    catalog = Catalog(graph, lineup, target_class(lineup.target)(options), options.pin)
+    cache = Cache.existing(options.cache_dir or default_folder())
+    with contextlib.closing(cache) if cache else contextlib.nullcontext():
+        for backend in lineup.backends.values():
+            backend.preview(catalog, cache, options)
+        catalog.add_usual()
+    if options.max_error is not None:
+        reference = OnnxRuntimeReference(job.model, catalog.target.threads)
+        catalog.add_narrow(Calibrator(graph, reference, job.real, options.formats))
+    return data.listing(catalog) | {"estimated_seconds": forecast.seconds(catalog, options)}
+
+
+def build(
+    job: Job,
+    options: Options,
+    groups: list[dict[str, Any]] | None,
+    progress: Progress,
+    signals: interrupts.Interrupts,
+    contenders: frozenset[str] = frozenset(),
+) -> archive.Contents:
+    """`groups` are those of a placement to replay. `contenders` race whatever their costs are."""
+    lineup = registry.choose(options)
+    with contextlib.ExitStack() as stack:
+        target, worker = _device(lineup.target, options, progress, stack)
+        target.probe()
+        if options.max_error is not None:
+            from threadpoolctl import threadpool_limits
+
+            # Fitting makes many small products, for which NumPy's threads only wait on each other.
+            stack.enter_context(threadpool_limits(1, "blas"))
+        progress.say(f"Target {target.name}, with {', '.join(lineup.chosen)}")
+        catalog = Catalog(import_model(job.model, job.indices), lineup, target, options.pin)
+        cache = stack.enter_context(
+            contextlib.closing(Cache(options.cache_dir or default_folder()))
+        )
+        run = _Run(job, options, progress, catalog, cache, worker, stack.enter_context(scratch()))
+        contents, report = run.find(groups, signals, contenders)
+    return dataclasses.replace(contents, report=report)
+
+
+def _device(
+    name: str, options: Options, progress: Progress, stack: contextlib.ExitStack
+) -> tuple[Target, JobRunner]:
+    """What to build for, and where to measure."""
+    if not options.cluster:
+        return target_class(name)(options), stack.enter_context(local_worker())
+    from collage.workers.cluster import Cluster
+
+    cluster = stack.enter_context(Cluster(options.cluster, name))
+    target = target_class(name).like(options, cluster.kind)
+    progress.say(f"Measuring on the workers at {options.cluster} that have: {target.device}")
+    return target, cluster
+
+
+def _check_budgeted(job: Job) -> None:
+    if RELAX_DOMAIN in job.model.opsets:
+        raise OptionError(
+            "--max-error measures errors on the model's ONNX form, and part of this Relax function "
+            "has none. Drop the flag."
+        )
+    OnnxRuntimeReference(job.model, 1)  # raises, with the fix, if that is not installed
+
+
+@dataclasses.dataclass(frozen=True)
+class _Budgeted:
+    """The further parts of an optimization that has an error budget."""
+
+    calibration: Calibrator
+    precision: PrecisionPlacer
+    held_out: HeldOut
+
+
+class _Run:
+    """The parts of one optimization. Each is made here, once, and handed what it needs."""
+
+    def __init__(
+        self,
+        job: Job,
+        options: Options,
+        progress: Progress,
+        catalog: Catalog,
+        cache: Cache,
+        worker: JobRunner,
+        folder: Path,
+    ) -> None:
+        self._job, self._options, self._progress = job, options, progress
+        self._catalog, self._folder = catalog, folder
+        graph, target = catalog.graph, catalog.target
+        rtol = TOLERANCES[options.throughout] if options.rtol is None else options.rtol
+        tolerance, lenient = Tolerance(rtol, options.atol), options.rtol is None
+        cold = sum(array.nbytes for array in graph.constants.values()) > target.cache_bytes
+        self._lowering = lowering = Lowering(graph, catalog.lineup, target)
+        self._builder = builder = Builder(lowering, cache, folder)
+        self._runner = runner = TrialRunner(worker, Bench(target.name, target.threads), cold)
+        self._reference = reference = _reference(catalog, builder, runner)
+        if target.name == "cuda" and "fp16" in (options.throughout, *options.formats):
+            graph.beyond_float16 = beyond_float16(graph, reference, job.samples)
+        self._maker = maker = TrialMaker(builder, reference, tolerance)
+        self._checks = Checks(
+            graph.model, reference, job.samples, tolerance, target.threads, lenient
+        )
+        self._racer = Racer(builder, maker, runner, self._checks)
+        rejections: dict[str, str] = {}
+        stored = [
+            StoredCosts(cache, lowering, cold, point, sample, tolerance)
+            for point, sample in enumerate(job.points)
+        ]
+        shared = rejections, progress, Yardstick(cache, target.device)
+        self._measurers = [
+            Measurer(point, sample, builder, maker, runner, stored[point], *shared)
+            for point, sample in enumerate(job.points)
+        ]
+        self._hard = HardChecker(job.points[0], tolerance, maker, runner, stored[0])
+        handovers = Handovers(catalog.lineup, target, cache, runner, folder)
+        self._placers = [Placer(catalog, each, self._hard, handovers) for each in self._measurers]
+        parts = catalog, self._measurers[0], builder, runner, reference, tolerance
+        self._for_backends = BackendMeasurer(cache, worker, progress, *parts)
+        self._budgeted: _Budgeted | None = None
+        if options.max_error is not None:
+            _check_budgeted(job)
+            budget, real = Budget(options.max_error, options.metric), job.real
+            budget.check_metric(self._checks.calls[0][1])
+            errors = StoredErrors(cache, lowering, real)
+            # Some calls are left out of fitting, so that errors show how well that carries over.
+            fitting = real[: len(real) - len(real) // _UNFITTED]
+            layers = LayerErrors(graph, real[::-1], reference, maker, runner, errors, progress)
+            whole = ModelErrors(budget, real, self._checks, builder, maker, runner, errors)
+            self._budgeted = _Budgeted(
+                Calibrator(graph, reference, fitting, options.formats),
+                PrecisionPlacer(budget, layers, whole, progress),
+                HeldOut(budget, job.held_out, real, reference, graph.model.outputs),
+            )
+
+    def find(
+        self,
+        groups: list[dict[str, Any]] | None,
+        signals: interrupts.Interrupts,
+        contenders: frozenset[str],
+    ) -> tuple[archive.Contents, dict[str, Any]]:
+        """The best module that passes its final check, and its report."""
+        searches, interrupted = self._searches(groups), False
+        for search in searches:
+            search.contenders = contenders
+        for _ in range(_ATTEMPTS):
+            if interrupted:
+                for search in searches:
+                    search.place()
+            elif interrupted := self._search(searches, signals):
+                searches = [search for search in searches if search.winner]
+            winners = [search.winner for search in searches if search.winner]
+            spans = ranges.divide(self._catalog.graph, self._racer, winners)
+            winner = self._placers[0].priced(ranges.serving(spans, 0))
+            contents = self._build(spans, winner)
+            self._progress.say("Checking the saved module")
+            trial, path = self._racer.trial(winner), self._folder / "module"
+            narrow = any(span.placement.narrow for span in spans)
+            held_out = self._budgeted.held_out if self._budgeted else None
+            outcome = verify(
+                contents,
+                path,
+                trial,
+                winner.predicted_ms,
+                self._checks,
+                self._runner,
+                held_out,
+                narrow,
+            )
+            if outcome.fault:
+                self._reject(spans, outcome.fault)
+            elif not narrow or self._within_budget(spans, outcome, groups is not None):
+                return contents, self._report(searches, spans, winner, outcome, interrupted)
+        raise CheckError(
+            f"No placement gave the reference's answers; the last had {outcome.fault}. "
+            "If the model amplifies rounding, allow more with --rtol or --atol."
+        )
+
+    def _searches(self, groups: list[dict[str, Any]] | None) -> list[Search]:
+        """One for each size that is measured, once the backends have made their offers."""
+        catalog, options = self._catalog, self._options
+        for backend in catalog.lineup.backends.values():
+            backend.prepare(catalog, self._for_backends, options)
+        calibration = self._budgeted.calibration if self._budgeted else None
+        precision = self._budgeted.precision if self._budgeted else None
+        replayed = None if groups is None else replay.candidates(catalog, groups, calibration)
+        if replayed is None:
+            catalog.add_usual()
+            if calibration:
+                catalog.add_narrow(calibration)
+        share = dataclasses.replace(options, time_budget=options.time_budget / len(self._placers))
+        return [
+            Search(point, catalog, placer, self._racer, share, self._progress, replayed, precision)
+            for point, placer in enumerate(self._placers)
+        ]
+
+    def _search(self, searches: list[Search], signals: interrupts.Interrupts) -> bool:
+        """Says whether it was interrupted. What it has found cannot be interrupted in turn."""
+        for search in searches:
+            search.winner = None
+        try:
+            signals.allow()
+            for search in searches:
+                search.run()
+            signals.ignore()
+        except KeyboardInterrupt:
+            if not searches[0].winner:
+                raise
+            signals.ignore()
+            self._progress.say("Interrupted: finishing with the best placement so far")
+            return True
+        return False
+
+    def _within_budget(self, spans: list[ranges.Span], outcome: Outcome, replayed: bool) -> bool:
+        """If the held-out calls say that it is not, the next search aims that much lower."""
+        assert self._budgeted is not None
+        precision, held_out = self._budgeted.precision, self._budgeted.held_out
+        if (error := held_out.error(outcome)) <= (most := held_out.budget.max_error):
+            return True
+        outcome.fault = f"the error {error:.3g} on the held-out calls, over --max-error {most:g}"
+        if replayed:
+            raise OptionError(f"--placement has {outcome.fault}. Allow more, or drop --placement.")
+        self._progress.say(f"It has {outcome.fault}: placing again")
+        reached = max(precision.whole.error(span.placement.candidates).cautious for span in spans)
+        precision.tighten(reached * _TIGHTER * most / error)
+        return False
+
+    def _reject(self, spans: list[ranges.Span], fault: str) -> None:
+        pieces = [piece for span in spans for piece in self._placers[0].pieces(span.placement)]
+        reasons = blame(pieces, self._job.samples, fault, self._maker, self._runner)
+        for piece, reason in reasons.items():
+            self._measurers[0].reject(piece, reason)
+
+    def _build(self, spans: list[ranges.Span], main: Placement) -> archive.Contents:
+        job, graph, target = self._job, self._catalog.graph, self._catalog.target
+        programs = [(span.least_work, self._racer.trial(span.placement).program) for span in spans]
+        model = job.original
+        region, weights = model.region(model.nodes, model.inputs, model.outputs)
+        sources = [name for _, program in programs for name in program.sources]
+        restored = _restored(spans, set(weights).difference(sources, model.defaults))
+        sources += [factor.source for factors in restored.values() for factor in factors]
+        metadata = model.metadata | {"narrow_integers_within": integers.safe_inputs(graph)}
+        metadata |= {"relax_only": True} if RELAX_DOMAIN in model.opsets else {}
+        return archive.Contents(
+            target=target.name,
+            threads=target.threads,
+            needs=_needs(target, spans),
+            program=programs[0][1],
+            weights={name: graph.weight(name) for name in sources}
+            | {name: model.constants[name] for name in weights if name not in restored}
+            | model.defaults,
+            defaults={name: name for name in model.defaults},
+            limits=job.indices.limits,
+            report={},
+            ir=serialize(annotate(graph, main.candidates)),
+            graph=region.to_blob(),
+            graph_weights=weights,
+            metadata=metadata,
+            ranges=samples.ranges(job.model),
+            work=sizes.stored(graph.work),
+            others=tuple(programs[1:]),
+            restored=restored,
+            state=job.model.state,
+            objects=self._builder.objects(program for _, program in programs),
+        )
+
+    def _report(
+        self,
+        searches: list[Search],
+        spans: list[ranges.Span],
+        winner: Placement,
+        outcome: Outcome,
+        interrupted: bool,
+    ) -> dict[str, Any]:
+        catalog, first = self._catalog, searches[0]
+        report = data.build(first.placer, self._lowering, winner, outcome, first.baselines) | {
+            "measured": sum(measurer.measured for measurer in self._measurers),
+            "cached": sum(measurer.cached for measurer in self._measurers),
+            "tolerance": self._checks.allowed(),
+            "far_behind": first.far_behind,
+            "reference": self._reference.description,
+            "environment": data.environment(catalog, self._options.throughout),
+            "notes": self._notes(spans),
+            "search": first.course | ({"stopped": INTERRUPTED} if interrupted else {}),
+        }
+        if pairs := self._job.model.state:
+            programs = [self._racer.trial(span.placement).program for span in spans]
+            kept = [name for name in pairs.values() if all(name in p.in_place for p in programs)]
+            report["state"] = {"pairs": pairs, "in_place": kept}
+        if first.sizes:
+            report |= data.over_ranges(catalog.graph, self._lowering, searches, spans)
+        if self._budgeted:
+            held_out, precision = self._budgeted.held_out, self._budgeted.precision
+            report = with_budget(report, held_out, outcome, precision, first.placer, winner)
+        return report
+
+    def _notes(self, spans: list[ranges.Span]) -> list[str]:
+        """What the user should know of the model, and of how far the module has been checked."""
+        notes = list(self._job.notes)
+        if faint := self._checks.uninformative():
+            fix = "calls on which it is not" if self._options.inputs else "a real call"
+            notes.append(
+                f"The output {faint[0]!r} is near zero on all the data that was checked, so that "
+                f"says little about it. Give {fix} with --inputs X.npz."
+            )
+        for span in spans:
+            for candidate in span.placement.candidates:
+                if fault := self._hard.excused(candidate):
+                    notes.append(
+                        f"Only {candidate.backend.name} may run {candidate.group.nodes[0].name!r} "
+                        f"here, and it gives {fault}. If such values can arrive, let another "
+                        "backend take that node."
+                    )
+                    warnings.warn(notes[-1], stacklevel=2)
+        return list(dict.fromkeys(notes))
+
+
+def _restored(spans: list[ranges.Span], unread: set[str]) -> dict[str, tuple[Weight, ...]]:
+    """Of the weights that no program reads, those that their rounded forms can stand in for."""
+    candidates = (candidate for span in spans for candidate in span.placement.candidates)
+    return {
+        name: tuple(factors)
+        for candidate in candidates
+        if candidate.variant.narrow
+        for name, factors in candidate.variant.narrow.restores.items()
+        if name in unread
+    }
+
+
+def _needs(target: Target, spans: list[ranges.Span]) -> dict[str, Any]:
+    """The target's, and the instructions beyond those that any placed kernel uses."""
+    candidates = (candidate for span in spans for candidate in span.placement.candidates)
+    if more := {flag for candidate in candidates for flag in candidate.variant.needs}:
+        return target.needs | {"flags": sorted(more.union(target.needs["flags"]))}
+    return target.needs
+
+
+def _reference(catalog: Catalog, builder: Builder, runner: TrialRunner) -> Reference:
+    model, untuned = catalog.graph.model, catalog.offers[registry.UNTUNED]
+    if model.origin is not None:
+        return RelaxReference(untuned, builder, runner)
+    try:
+        return OnnxRuntimeReference(model, catalog.target.threads)
+    except UnavailableError:
+        return UntunedReference(untuned, builder, runner)

@@ -1,0 +1,67 @@
+"""What the page needs, beyond `groups` and `rejected`, to say why a backend does not run a node.
+
+Nodes are given by their places in `graph.nodes`, which keeps this small for a large model.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from collage.backends.api import Engine
+from collage.optimizer.candidates.catalog import Catalog
+from collage.optimizer.candidates.offers import Candidate, Offers
+from collage.optimizer.placement.placer import Placement
+
+
+def of_backends(catalog: Catalog) -> dict[str, Any]:
+    """The report's `reasons`, which hold at every size."""
+    nodes = catalog.graph.nodes
+    return {
+        "pins": {nodes[index].name: backend for index, backend in sorted(catalog.pins.items())},
+        "unimported": {node.name: node.opaque for node in nodes if node.opaque},
+        "backends": {name: _reach(catalog, offers) for name, offers in catalog.offers.items()},
+    }
+
+
+def other_timings(costs: Mapping[Candidate, float], placement: Placement) -> list[dict[str, Any]]:
+    """Each backend's fastest candidate for each set of nodes, less those in `alternatives`."""
+    starts = {chosen.group.indices[0] for chosen in placement.candidates}
+    fastest: dict[tuple[str, tuple[int, ...]], Candidate] = {}
+    for candidate in sorted(costs, key=costs.__getitem__):
+        if candidate.group.indices[0] not in starts:
+            fastest.setdefault((candidate.backend.name, candidate.group.indices), candidate)
+    return [
+        {"backend": backend, "nodes": _runs(indices), "cost_ms": costs[candidate]}
+        | ({"rounding": narrow.method} if (narrow := candidate.variant.narrow) else {})
+        for (backend, indices), candidate in fastest.items()
+    ]
+
+
+def _reach(catalog: Catalog, offers: Offers) -> dict[str, Any]:
+    """What a backend can run. With pins or a replay, some of that has not been asked before."""
+    backend, everything = offers.backend, frozenset(range(len(catalog.graph.nodes)))
+    able, known = set(offers.supported), set(offers.refusals)
+    able.update(i for c in catalog.candidates if c.backend is backend for i in c.group.indices)
+    if able != everything and not isinstance(backend, Engine):
+        able.update(index for match in offers.cover(everything) for index in match.group.indices)
+    return {
+        "competes": catalog.competes(backend.name),
+        "engine": isinstance(backend, Engine),
+        "able": _runs(able),
+        "unmatched": backend.unmatched,
+        "refused": [
+            {"nodes": _runs(match.group.indices), "reason": reason}
+            for match, reason in offers.refusals.items()
+            if match not in known and not match.group.members <= able
+        ],
+    }
+
+
+def _runs(indices: Iterable[int]) -> str:
+    """Such as "0-3,7"."""
+    runs: list[list[int]] = []
+    for index in sorted(indices):
+        if runs and runs[-1][1] == index - 1:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

@@ -1,0 +1,142 @@
+"""A module as a C library, which needs neither Python nor TVM."""
+
+import re
+import tempfile
+import warnings
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from collage.errors import OptionError
+from collage.optimizer.frontend.samples.stored import typical_call
+from collage.runtime.format import archive
+from collage.runtime.inputs import read_npz
+from collage.runtime.module import RuntimeModule
+from collage.runtime.program import Program
+from collage.runtime.spec import Arrays
+from collage.targets import executor, toolchain
+from collage.tools.bundle import staging
+from collage.tools.c_library import tables
+
+_FOLDER = Path(__file__).parent
+_SOURCES = ("library.h", "tables.h", "loading.cc", "calls.cc", "streams.cc")
+_OF_THE_EXECUTOR = ("executor.cc", "memory.cc", "pool.cc")
+_MARK = "# Written by collage bundle."
+_SAME = 1e-4
+
+
+def write(module: Path, folder: Path, inputs: Path | None = None) -> str:
+    """Gives the name that its files and its functions start with."""
+    contents, name = archive.read(module), _identifier(module.stem)
+    _check(contents, folder)
+    call = read_npz(inputs) if inputs else typical_call(contents, 0)
+    assert call is not None
+
+    def own(file: str) -> str:
+        return (_FOLDER / file).read_text().replace("MODEL", name)
+
+    with staging(folder) as new, tempfile.TemporaryDirectory(prefix="collage-") as scratch:
+        with open(new / "example.call", "wb") as file:
+            _write_call(file, contents, call)
+        with open(new / f"{name}.weights", "wb") as file:
+            generated = tables.source(contents, file)
+        texts = {file: own(file) for file in (*_SOURCES, "model.h")} | {"tables.cc": generated}
+        texts["exports"] = (
+            f"{{ global: {'; '.join(_functions(texts['model.h'], name))}; local: *; }};"
+        )
+        for file_name, text in texts.items():
+            Path(scratch, file_name).write_text(text)
+        (new / f"lib{name}.so").write_bytes(_library(contents, name, Path(scratch)))
+        (new / f"{name}.h").write_text(texts["model.h"])
+        for file_name in ("example.c", "Makefile"):
+            (new / file_name).write_text(own(file_name))
+    return name
+
+
+def _identifier(stem: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_")
+    # With a prefix, it is also no system library's name, and does not hide the executor's own.
+    return (
+        name
+        if name[:1].isalpha() and len(name) > 2 and name != "collage"
+        else f"model_{name}".rstrip("_")
+    )
+
+
+def _functions(header: str, name: str) -> list[str]:
+    return sorted(set(re.findall(rf"\b({name}_\w+)\(", header)))
+
+
+def _check(contents: archive.Contents, folder: Path) -> None:
+    programs = contents.programs
+    if contents.target != "cpu" or not all(isinstance(each, Program) for each in programs):
+        what = "is for a GPU" if contents.target != "cpu" else "is of format 1"
+        raise OptionError(
+            f"This module {what}, so it cannot be a C library. Optimize the model again with "
+            "--target cpu --backends tvm-tiled."
+        )
+    needed = sorted({external.runtime for each in programs for external in each.externals})
+    if (
+        needed
+        or any(each.cells for each in programs)
+        or any(s.opaque and s.shape is None for s in contents.inputs)
+    ):
+        raise OptionError(
+            "This module has steps that need Python "
+            f"({', '.join(needed) or 'for values that are no tensors'}). Optimize the model with "
+            "--backends tvm-tiled. If that is refused, some node needs an engine."
+        )
+    machine, built = contents.needs["machine"], toolchain.machine()
+    if machine != built:
+        raise OptionError(
+            f"This module is for {machine}, and the C++ compiler is for {built}. Name another, "
+            f"as in CXX={machine}-linux-gnu-g++."
+        )
+    if folder.exists() and not folder.is_dir():
+        raise OptionError(f"Cannot bundle into {folder}: it is a file. Name a folder.")
+    makefile = folder / "Makefile"
+    is_ours = makefile.is_file() and makefile.read_bytes().startswith(_MARK.encode())
+    for name in () if is_ours else ("Makefile", "example.c"):
+        if (folder / name).exists():
+            raise OptionError(
+                f"Cannot bundle into {folder}: it has a {name} that is not from a bundle. "
+                "Name a new folder."
+            )
+
+
+def _library(contents: archive.Contents, name: str, folder: Path) -> bytes:
+    objects = [folder / f"{symbol}.o" for symbol in map(str, range(len(contents.objects)))]
+    for path, code in zip(objects, contents.objects.values(), strict=True):
+        path.write_bytes(code)
+    sources = [*sorted(folder.glob("*.cc")), *(executor.FOLDER / file for file in _OF_THE_EXECUTOR)]
+    # Its threads outlive a dlclose, so it is never unloaded.
+    linking = f"-Wl,--version-script={folder / 'exports'},-soname,lib{name}.so,-z,defs,-z,nodelete"
+    flags = [f"-I{executor.FOLDER}", "-pthread", "-fno-exceptions", "-fno-rtti", linking]
+    return toolchain.library_of(sources, *map(str, objects), *flags)
+
+
+def _write_call(file: IO[bytes], contents: archive.Contents, call: Arrays) -> None:
+    """As example.c reads it. The answers are the module's own, or an engine's if it cannot run."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        module = RuntimeModule(contents, fallback=True)
+        answers = module.run(call)
+    if module.stats["fallback_calls"] and module.runs_here:
+        raise OptionError(
+            "The call in --inputs is outside the module's ranges. Give one within them."
+        )
+    report, is_own = contents.report, module.runs_here and len(contents.levels) == 1
+    rounding = max(report["tolerance"]["rtol"], 2 * report.get("budget", {}).get("max_error", 0))
+    file.write(np.float64(_SAME if is_own else rounding).tobytes())
+    arrays = [
+        np.asarray(call[spec.name], spec.dtype) if spec.name in call else None
+        for spec in contents.inputs
+    ]
+    for array in (*arrays, *(answers[spec.name] for spec in contents.program.outputs)):
+        head = (
+            [0, 0, 0]
+            if array is None
+            else [tables.type_number(array.dtype), array.ndim, array.nbytes, *array.shape]
+        )
+        file.write(np.array(head, np.int64).tobytes() + (b"" if array is None else array.tobytes()))

@@ -1,0 +1,352 @@
+"""The command line. Results go to stdout and progress to stderr."""
+
+import argparse
+import difflib
+import io
+import json
+import os
+import shlex
+import sys
+import warnings
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NoReturn
+
+import collage
+from collage.errors import CollageError, OptionError, UsageError, first_line
+from collage.optimizer.report import terminal
+from collage.runtime.files import check_writable, destination, replacing
+from collage.settings.options import PRECISIONS, SEARCHES, Options
+from collage.workers import interrupts
+
+_INTERRUPTED, _TERMINATED = 130, 143
+_LISTS = ("backends", "dims", "input_shapes", "inputs", "pin", "fix", "state")
+_ALSO_SPELLED = {"--dims": "--dim", "--input": "--inputs", "--shapes": "--input-shapes"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if arguments is None else arguments
+    settings = vars(_parser().parse_args([_usual_spelling(word) for word in words]))
+    command, debug = settings.pop("command"), settings.pop("debug", False)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            print(command(**settings), flush=True)
+    except BrokenPipeError:  # the reader has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt as signal:
+        print("collage: stopped. Any costs measured so far are in the cache.", file=sys.stderr)
+        return _TERMINATED if isinstance(signal, interrupts.Terminated) else _INTERRUPTED
+    except Exception as error:
+        if debug:
+            raise
+        text = str(error)
+        if not isinstance(error, CollageError):
+            text = f"{type(error).__name__}: {first_line(error)}. --debug shows the traceback."
+        print(f"collage: error: {terminal.printable(text)}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
+
+
+def _usual_spelling(word: str) -> str:
+    """A flag may be written as its keyword is."""
+    flag, equals, value = word.partition("=")
+    if not flag.startswith("--"):
+        return word
+    return _ALSO_SPELLED.get(flag, flag.replace("_", "-")) + equals + value
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"collage: warning: {terminal.printable(message)}", file=sys.stderr)
+
+
+def _optimize(model: str | None, output: str | None, config: Path | None, **flags: Any) -> str:
+    from collage.api.optimize import REPORT_NAME
+    from collage.optimizer.workloads import PREFIX
+
+    model = model or _take_model([words for key in _LISTS for words in flags[key] or ()])
+    options = flags.copy()
+    options.update((key, list(chain(*flags[key]))) for key in _LISTS if flags[key])
+    if config:
+        from collage.api.config.file import with_config
+
+        options = with_config(config, model, options)
+    inputs = Options.parse(**options).inputs  # a wrong flag is refused before a folder is made
+    sources = (model, config, *inputs)
+    if options["report"]:
+        options["report"] = destination(options["report"], REPORT_NAME)
+        _check_output(options["report"], *sources)
+    if options["dry_run"]:
+        return terminal.listing(collage.optimize(model, progress=True, **options))
+    name = Path(model.removeprefix(PREFIX)).stem + ".collage"
+    path = destination(output or name, name)
+    _check_output(path, options["report"], options["placement"], *sources)
+    with interrupts.handled():
+        result = collage.optimize(model, progress=True, **options)
+        result.save(path)
+    return terminal.summary(
+        result.report, ("Written", f"{path} ({path.stat().st_size / 1e6:.1f} MB)")
+    )
+
+
+def _take_model(lists: list[list[str]]) -> str:
+    """A flag that takes several words takes the model too, if that comes next."""
+
+    def is_model(word: str) -> bool:
+        named = word.lower().endswith(".onnx") or word.startswith("workload:")
+        return named or (
+            os.access(word, os.R_OK)
+            and Path(word).is_file()
+            and not word.lower().endswith((".npz", ".npy"))
+        )
+
+    found = [words for words in lists if len(words) > 1 and is_model(words[-1])]
+    if len(found) != 1:
+        raise OptionError("Name one MODEL, as in: collage optimize model.onnx --dim batch=1")
+    return found[0].pop()
+
+
+def _run(module: Path, inputs: Path, output: str, threads: int | None) -> str:
+    import numpy as np
+
+    from collage.runtime.inputs import read_npz, write_npz
+
+    arrays = read_npz(inputs)
+    path = destination(output, f"{inputs.stem}.outputs.npz")
+    _check_output(path, module, inputs)
+    results = collage.load(module, threads).run(arrays)
+    for name, value in results.items():
+        if not isinstance(value, np.ndarray):
+            raise OptionError(
+                f"The output {name!r} is no array, so .npz cannot hold it. Use collage.load."
+            )
+    with replacing(path) as file:
+        write_npz(file, results)
+    rows = [(name, f"{value.dtype}{list(value.shape)}") for name, value in results.items()]
+    return terminal.table([*rows, ("Written", path)])
+
+
+def _benchmark(as_json: bool, **options: Any) -> str:
+    from collage.tools.benchmark import benchmark
+
+    if options["trace"]:
+        options["trace"] = destination(options["trace"], f"{options['module'].stem}.trace.json")
+        _check_output(options["trace"], options["module"], options["against"], options["inputs"])
+    result = benchmark(**options)
+    return json.dumps(result, indent=1) if as_json else terminal.benchmark(result)
+
+
+def _inspect(module: Path, as_json: bool, html: str | None) -> str:
+    from collage.runtime.format import archive
+
+    contents = archive.read(module)  # runs none of its code
+    if html:
+        from collage.optimizer.report.html import page
+
+        _check_output(path := destination(html, f"{module.stem}.html"), module)
+        with replacing(path) as file:
+            file.write(page(contents, module.stem).encode())
+        if not as_json:
+            return f"Written {path}"
+    if as_json:
+        return json.dumps(contents.report, indent=1)
+    return terminal.inspection(contents.report, contents.inputs, contents.program.outputs)
+
+
+def _bundle(module: Path, output: Path, as_c: bool, inputs: Path | None) -> str:
+    from collage.tools import bundle
+
+    if as_c:
+        from collage.tools import c_library
+
+        name = c_library.write(module, output, inputs)
+        rows = [("Written", output), ("Library", f"lib{name}.so, {name}.h and {name}.weights")]
+        return terminal.table([*rows, ("Try", f"make -C {shlex.quote(str(output))} example")])
+    if inputs:
+        raise OptionError("--inputs is for the example of a C library. Add --c, or drop it.")
+    requirements = bundle.write(module, output)
+    return terminal.table([("Written", output), ("Requires", ", ".join(requirements))])
+
+
+def _backends(as_json: bool) -> str:
+    from collage.backends.registry import survey
+
+    return json.dumps(survey(), indent=1) if as_json else terminal.backends(survey())
+
+
+def _workloads(name: str | None, output: str | None) -> str:
+    from collage.optimizer import workloads
+
+    if name is None:
+        if output:
+            raise OptionError(
+                "-o needs a workload's name, as in: collage workloads resnet50 -o r.onnx"
+            )
+        return terminal.table((workloads.PREFIX + n, w.summary) for n, w in workloads.ALL.items())
+    name = name.removeprefix(workloads.PREFIX)
+    check_writable(path := destination(output or f"{name}.onnx", f"{name}.onnx"))
+    data = workloads.build(name).SerializeToString()
+    with replacing(path) as file:
+        file.write(data)
+    return f"Written {path}"
+
+
+def _experiment(config: Path, output: Path | None, cluster: str | None) -> str:
+    from collage.tools.experiments.runner import run
+
+    return run(config, output or Path("logs", config.stem), cluster)
+
+
+def _check_output(output: Path, *others: Any) -> None:
+    check_writable(output)
+    for other in filter(None, others):
+        if Path(other).expanduser().resolve() == output.resolve():
+            raise OptionError(f"Writing {output} would overwrite {other}. Choose another name.")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+class _Parser(argparse.ArgumentParser):
+    """Its errors are one line that names the fix, with no usage above it."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        settings, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            flags = self._option_string_actions
+            near = difflib.get_close_matches(unknown[0].partition("=")[0], flags, 1, 0.7)
+            hint = f". Did you mean {near[0]}?" if near else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        return settings, unknown
+
+    def error(self, message: str) -> NoReturn:
+        if "COMMAND" in message:
+            message += ". To start: collage optimize model.onnx"
+        text = terminal.printable(message) + "." * (not message.endswith("?"))
+        self.exit(2, f"{self.prog}: error: {text} See: {self.prog} --help\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = _Parser(add_help=False)
+    common.add_argument(
+        "--debug", action="store_true", default=argparse.SUPPRESS, help="show tracebacks"
+    )
+    parser = _Parser(
+        "collage",
+        parents=[common],
+        description="Run each part of a model on the backend that measures fastest for it.",
+    )
+    parser.add_argument("--version", action="version", version=f"collage {collage.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, text: str, module: bool = False, as_json: bool = False) -> Any:
+        sub = commands.add_parser(
+            function.__name__[1:], help=text, description=text, parents=[common]
+        )
+        sub.set_defaults(command=function)
+        if module:
+            sub.add_argument("module", type=_path, metavar="MODULE.collage")
+        if as_json:
+            sub.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+        return sub.add_argument
+
+    _optimize_flags(command(_optimize, "place a model, and write it as one module"))
+    add = command(_run, "run a module on arrays from a file", module=True)
+    add("--inputs", type=_path, required=True, metavar="X.npz")
+    add("-o", "--output", required=True, metavar="Y.npz")
+    add("--threads", type=int, metavar="N")
+    add = command(
+        _benchmark, "time a module, alone or beside the engines", module=True, as_json=True
+    )
+    add("--against", metavar="MODEL", help="the original model, for each installed engine to run")
+    add("--inputs", type=_path, metavar="X.npz", help="real data (default: generated)")
+    add("--threads", type=int, metavar="N")
+    add("--rounds", type=int, default=11, metavar="N", help="turns for each (default: 11)")
+    add("--profile", action="store_true", help="also time each group inside the running module")
+    add("--trace", metavar="TRACE.json", help="write that profile as a Chrome trace")
+    add = command(_inspect, "show a module's placement", module=True, as_json=True)
+    add("--html", metavar="FILE", help="write it as one page that works offline")
+    add = command(_bundle, "write a folder with a module and just what it needs", module=True)
+    add("-o", "--output", type=_path, required=True, metavar="DIR")
+    add("--c", action="store_true", dest="as_c", help="a C library, which needs no Python")
+    add("--inputs", type=_path, metavar="X.npz", help="a call for its example (default: generated)")
+    command(_backends, "list the backends, and whether each can be used here", as_json=True)
+    add = command(_workloads, "list the built-in models, or write one as ONNX")
+    add("name", nargs="?", metavar="NAME")
+    add("-o", "--output", metavar="FILE.onnx")
+    add = command(_experiment, "run a matrix of models and settings, and tabulate and plot it")
+    add("config", type=_path, metavar="CONFIG.yaml")
+    add("-o", "--output", type=_path, metavar="DIR", help="default: logs/ and the config's stem")
+    add("--cluster", metavar="ADDRESS", help="run the cells on this Dask scheduler's workers")
+    return parser
+
+
+def _optimize_flags(add: Any) -> None:
+    many = {"nargs": "+", "action": "append"}
+    add("model", nargs="?", metavar="MODEL", help="an ONNX file, or workload:NAME")
+    add("-o", "--output", metavar="OUT.collage", help="or a folder (default: the model's stem)")
+    add("--backends", metavar="A,B", help="default: every usable one", **many)
+    add(
+        "--target", metavar="DEVICE", help="cpu or cuda (default: the backends', else a usable GPU)"
+    )
+    add(
+        "--input-shapes",
+        metavar="NAME:1x3x224x224",
+        help="an input's whole shape; a size may be a range",
+        **many,
+    )
+    add(
+        "--dim",
+        dest="dims",
+        metavar="NAME=SIZE",
+        help="128, 1..512, 64..640/32 or past+seq",
+        **many,
+    )
+    add(
+        "--inputs",
+        metavar="X.npz",
+        help="real calls, one a file, a folder of them, or a recording",
+        **many,
+    )
+    add("--fix", metavar="NAME=VALUE", help="make an input a constant, such as sr=16000", **many)
+    add(
+        "--state",
+        metavar="OUTPUT=INPUT",
+        help="what a stream keeps between calls (default: present*=past*)",
+        **many,
+    )
+    add("--seed", type=int, metavar="N", help="for generated data (default: 0)")
+    add(
+        "--cpu",
+        metavar="LEVEL",
+        help="build for a lower level, or for several: x86-64-v3,x86-64-v4",
+    )
+    add("--threads", type=int, metavar="N", help="default: every physical core")
+    add("--search", metavar="|".join(SEARCHES), help=f"default: {Options.search}")
+    add("--time-budget", metavar="SECONDS", help="for whole-module search (default: 60)")
+    add("--tune-trials", type=int, metavar="N", help="tvm-tuned's trials, over the whole model")
+    add(
+        "--max-error",
+        type=float,
+        metavar="E",
+        help="use narrow formats within this relative L2 error; needs 16 or more --inputs",
+    )
+    add(
+        "--precision",
+        metavar="|".join(PRECISIONS),
+        help="default: fp32. With --max-error, the narrowest allowed (default: any)",
+    )
+    add("--atol", type=float, metavar="X", help="absolute error allowed (default: 0)")
+    add("--rtol", type=float, metavar="X", help="relative error allowed (1e-4 in fp32)")
+    add("--pin", metavar="GLOB=BACKEND", help="force nodes onto a backend", **many)
+    add("--placement", type=_path, metavar="R.json", help="replay a report's placement")
+    add("--report", metavar="R.json", help="write the report here too")
+    add("--cache-dir", type=_path, metavar="DIR", help="default: ~/.cache/collage")
+    add("--cluster", metavar="ADDRESS", help="measure on the workers of this Dask scheduler")
+    add("--config", type=_path, metavar="C.yaml", help="settings for the flags that are not given")
+    add("--no-race", dest="race", action="store_const", const=False, help="skip the verdict's race")
+    add("--dry-run", action="store_const", const=True, help="list the candidates; measure nothing")
