@@ -48,6 +48,10 @@ class DeviceError(CollageError):
     """The device is out of memory or has failed. That says little about the work it was given."""
 
 
+class GuardFailed(CollageError):
+    """A program that ran alone assumed something of the values, and it does not hold for these."""
+
+
 class CheckError(CollageError):
     """No placement gave the reference's answers, so no module was made."""
 

@@ -35,7 +35,7 @@ def test_each_branch_is_placed_and_the_call_chooses(tmp_path, capsys):
     for rate in (16000, 8000, 7):
         assert_same(module.run(call(rate)), expected(model, call(rate)))
     assert_same(module.run(call(16000) | {"sr": 16000}), expected(model, call(16000)))
-    assert module.stats == {"calls": 4, "fallback_calls": 0}
+    assert module.stats == {"calls": 4, "fallback_calls": 0, "guarded_calls": 0}
     with pytest.warns(UserWarning, match="n=9"):
         assert_same(module.run(call(8000, 9)), expected(model, call(8000, 9)))
     with pytest.raises(collage.InputError, match="'sr' is missing"):

@@ -71,7 +71,7 @@ def test_a_module_that_is_one_engine_hands_each_call_straight_to_it(paths):
     assert_same(module.run(inputs), expected(network(), inputs))
     with pytest.warns(UserWarning, match="rows=601"):
         module.run(call(601))
-    assert module.stats == {"calls": 3, "fallback_calls": 1}
+    assert module.stats == {"calls": 3, "fallback_calls": 1, "guarded_calls": 0}
 
 
 @pytest.mark.parametrize("name", ["kernels", "engine"])
@@ -108,7 +108,7 @@ def test_many_callers_get_their_own_answers_at_their_own_sizes(paths, name):
         results = list(pool.map(module.run, calls * 40))
     for result, answer in zip(results, itertools.cycle(answers)):
         assert_same(result, answer)
-    assert module.stats == {"calls": 320, "fallback_calls": 0}
+    assert module.stats == {"calls": 320, "fallback_calls": 0, "guarded_calls": 0}
 
 
 @pytest.mark.parametrize("backend", ["onednn", "mkl", "openvino"])

@@ -78,7 +78,7 @@ def test_a_recording_is_bounded_private_and_has_the_extremes(folder, session):
     assert (min(lengths), max(lengths)) == (4, 51)
     for feed in (call(1, 4), call(3, 51), call(2, 60)):
         assert_same(answers(session, feed), expected(network(), feed))
-    assert session.module.stats == {"calls": 3, "fallback_calls": 0}
+    assert session.module.stats == {"calls": 3, "fallback_calls": 0, "guarded_calls": 0}
 
 
 def test_calls_for_another_model_are_refused_with_its_name(folder):

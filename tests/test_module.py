@@ -36,7 +36,7 @@ def test_results_belong_to_the_caller(saved):
     first = module.run(inputs)
     for _ in range(3):
         module.run({"x": -inputs["x"]})
-    assert module.stats == {"calls": 4, "fallback_calls": 0}
+    assert module.stats == {"calls": 4, "fallback_calls": 0, "guarded_calls": 0}
     del module
     assert_same(first, expected(model, inputs))
     assert first["y"].flags.writeable
@@ -145,7 +145,7 @@ def rewritten(saved, path, name, change):
     [
         ("weights/0", lambda data: data[:-1] + b"?", "weights/0 does not match its checksum"),
         ("programs/0/library", lambda data: data[:100], "library does not match its checksum"),
-        ("manifest.json", {"format": 3}, "format 3.*Upgrade Collage"),
+        ("manifest.json", {"format": 4}, "format 4.*Upgrade Collage"),
         ("manifest.json", {"needs": {"machine": "vax", "flags": []}}, "built for vax"),
         (
             "manifest.json",

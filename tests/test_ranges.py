@@ -77,7 +77,7 @@ def test_every_size_in_the_ranges_gives_the_same_answers(saved):
     results = list(map(module.run, calls))
     for inputs, outputs in zip(calls, results, strict=True):
         assert_same(outputs, expected(model, inputs))
-    assert module.stats == {"calls": 210, "fallback_calls": 0}
+    assert module.stats == {"calls": 210, "fallback_calls": 0, "guarded_calls": 0}
     assert ("tvm-tiled", "attention") in patterns(module)
     assert module.ranges == {"batch": (1, 4), "length": (1, 70)}
     assert module.outputs[0].shape == ("batch", "length", 32)

@@ -64,7 +64,7 @@ def test_outside_its_sizes_an_engine_runs_the_original_with_one_warning(either):
         for inputs in calls:
             assert_same(module.run(inputs), expected(model(), inputs))
     assert ["ONNX Runtime runs such calls" in str(warning.message) for warning in seen] == [True]
-    assert module.stats == {"calls": 4, "fallback_calls": 2}
+    assert module.stats == {"calls": 4, "fallback_calls": 2, "guarded_calls": 0}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_what_the_model_itself_cannot_take_is_still_an_error(either, change, mes
     module = collage.load(either)
     with pytest.raises(collage.InputError, match=message):
         module.run(call(2, 30) | change)
-    assert module.stats == {"calls": 0, "fallback_calls": 0}
+    assert module.stats == {"calls": 0, "fallback_calls": 0, "guarded_calls": 0}
 
 
 def test_without_onnx_runtime_openvino_stands_by_and_without_both_the_range_is_given(
@@ -134,7 +134,7 @@ def test_where_its_kernels_cannot_run_an_engine_can_be_asked_to(fixed, tmp_path)
     with pytest.warns(UserWarning, match="avx4096"):
         module = collage.load(tmp_path / "m", fallback=True)
     assert_same(module.run(call(2, 5)), expected(model(), call(2, 5)))
-    assert module.stats == {"calls": 1, "fallback_calls": 1}
+    assert module.stats == {"calls": 1, "fallback_calls": 1, "guarded_calls": 0}
     assert collage.load(fixed, fallback=True).run(call(2, 5)) and module.target == "cpu"
 
 

@@ -48,7 +48,7 @@ def test_a_saved_decoder_keeps_its_cache_in_place(name, tmp_path):
     say(stream, talk := Conversation(model, 1), 1, 3, 1)
     call = talk.call(talk.step(2))
     assert_same(module.run(call), expected(model, call))
-    assert module.stats == {"calls": 13, "fallback_calls": 0}
+    assert module.stats == {"calls": 13, "fallback_calls": 0, "guarded_calls": 0}
 
 
 def test_a_stream_works_on_an_engine_too():

@@ -4,13 +4,13 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from collage.errors import first_line, is_shortage, machine_fault
+from collage.errors import GuardFailed, first_line, is_shortage, machine_fault
 from collage.runtime import profile, timing
 from collage.runtime.compare import Tolerance, Verdict, compare
 from collage.runtime.context import Context
@@ -62,6 +62,8 @@ class Outcome:
     """For the call that was checked, with nothing warm."""
     yardstick_ms: float | None = None
     """Timed just before it, on a CPU."""
+    guarded: int = 0
+    """How many calls failed a guard. A lone program then has no answer, and so a `fault` too."""
 
     @property
     def ran(self) -> bool:
@@ -90,7 +92,7 @@ class Bench:
     def first_fault(self, trial: Trial, checks: Mapping[str, Check]) -> str | None:
         """Run a trial's program on other calls, each named by its kind of values.
 
-        To raise an error is not to give a wrong answer, so that is no fault here.
+        To fail a guard or raise an error is not to give a wrong answer, so that is no fault here.
         """
         instance = self._load(trial)
         for kind, (inputs, expected, tolerance) in checks.items():
@@ -200,16 +202,15 @@ class Bench:
         The outcome has its answers for the last `kept` samples.
         """
         contents, outcome = archive.read(path), Outcome()
-        first, *others = (p.replaying(r) for p, r in zip(contents.programs, replays, strict=True))
-        switches = (work for work, _ in contents.others)
-        replaying = replace(
-            contents, program=first, others=tuple(zip(switches, others, strict=True))
-        )
+        pairs = zip(contents.every_program, replays, strict=True)
+        replaying = contents.with_programs(program.replaying(own) for program, own in pairs)
         module = RuntimeModule(replaying, self.threads)
         for number, (inputs, expected, tolerance) in enumerate(checks):
             if number and any(replays):  # only a first call draws the reference's numbers
                 module = RuntimeModule(replaying, self.threads)
+            before = module.stats["guarded_calls"]
             _record(outcome, compare(answers := module.run(inputs), expected, tolerance))
+            outcome.guarded += module.stats["guarded_calls"] - before
             if number >= len(checks) - kept:
                 outcome.answers.append(answers)
             if module.stats["fallback_calls"]:
@@ -232,6 +233,8 @@ class Bench:
             outputs = instance.run(trial.inputs, trial.sizes)
             outcome.first_ms = (time.perf_counter() - start) * 1e3
             _record(outcome, compare(outputs, trial.expected, trial.tolerance))
+        except GuardFailed:
+            return Outcome("its guard failed on these values", guarded=1), None
         except Exception as error:
             if is_shortage(error) or machine_fault(error):
                 raise  # to be tried alone in a new worker, or else to end the run

@@ -2,19 +2,19 @@
 
 import contextlib
 import functools
-import itertools
 import operator
 import os
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from collage.errors import (
     CollageError,
+    GuardFailed,
     InputError,
     ModuleFileError,
     OptionError,
@@ -34,6 +34,8 @@ from collage.runtime.route import Route
 from collage.runtime.sizes import Sizes
 from collage.runtime.spec import Arrays, TensorSpec
 from collage.runtime.stream import Memory, Stream
+
+T = TypeVar("T")
 
 _CONTEXTS_A_CORE, _LEAST_CONTEXTS = 2, 4
 _AT_ONCE = contextlib.nullcontext()
@@ -58,9 +60,7 @@ class RuntimeModule:
         self._needs = next(
             (own for own in levels[:-1] if not kind.lacks(own, self._index)), levels[-1]
         )
-        branches = [branch for branch in contents.every_branch if branch.needs == self._needs]
-        counts = itertools.accumulate((len(branch.programs) for branch in branches), initial=0)
-        self._routes = list(map(Route, branches, counts))
+        self._routes = [Route(each) for each in contents.routes if each.needs == self._needs]
         self._names = frozenset(spec.name for spec in specs)
         self._direct = not (contents.when or contents.fixed)
         self.spare_memory: deque[Memory] = deque(maxlen=host.cores())
@@ -74,7 +74,8 @@ class RuntimeModule:
         self._pools: list[ContextPool] = []
         self._offers: list[Callable[[Any], Arrays | None]] = []
         self._lock, self._turn = forks.Lock(), forks.Lock()
-        self._earlier_calls = self._fallback_calls = self._last = 0
+        self._earlier_calls = self._fallback_calls = self._guarded_calls = 0
+        self._last = self._routes[0], 0
         self._engine: Any = None
         forks.tell_of_forks(self)
         self._unfit = fallback and self._lacks()
@@ -110,9 +111,13 @@ class RuntimeModule:
 
     @property
     def stats(self) -> dict[str, int]:
-        """How many calls it has served, and how many of them ran outside the placement."""
+        """How many calls it has served, and how many of them an engine or a plain program took."""
         placed = self._earlier_calls + sum(pool.served for pool in self._pools)
-        return {"calls": placed + self._fallback_calls, "fallback_calls": self._fallback_calls}
+        return {
+            "calls": placed + self._fallback_calls,
+            "fallback_calls": self._fallback_calls,
+            "guarded_calls": self._guarded_calls,
+        }
 
     @property
     def target(self) -> str:
@@ -145,14 +150,13 @@ class RuntimeModule:
             if into is not None or cuda_stream is not None:
                 return self._run_as_asked(inputs, {} if into is None else into, cuda_stream)
             try:
-                for offer in self._offers:
-                    if (outputs := offer(inputs)) is not None:
-                        return outputs
-                route, own = self.routed(inputs)
-                for offer in () if self._direct else route.offers:
-                    if (outputs := offer(own)) is not None:
-                        return outputs
-                return self._run_checked(route, own)
+                try:
+                    for offer in self._offers:
+                        if (outputs := offer(inputs)) is not None:
+                            return outputs
+                except GuardFailed:
+                    return self.guarded(inputs, self._run_routed, self._routes[0])
+                return self.guarded(inputs, self._run_routed)
             except RangeError as error:
                 cause = str(error)
             return forks.call(self._run_on_engine, self._less_fixed(inputs), cause)
@@ -164,8 +168,9 @@ class RuntimeModule:
         given = [value for value in inputs.values() if isinstance(value, np.ndarray)]
         apart = {n: a for n, a in into.items() if not any(np.may_share_memory(a, b) for b in given)}
         try:
-            route, own = self.routed(inputs)
-            outputs = self.run_placed(route, dict(own), apart, {})
+            outputs = self.guarded(
+                inputs, lambda route, own: self.run_placed(route, dict(own), apart, {})
+            )
         except RangeError:
             outputs = self.run(inputs)
         for name, array in into.items():
@@ -182,9 +187,30 @@ class RuntimeModule:
         specs = {spec.name: spec for spec in self.contents.inputs}
         return Stream(self, self.contents.kept, specs, last)
 
-    def routed(self, inputs: Any) -> tuple[Route, Any]:
+    def guarded(
+        self, inputs: Any, serve: Callable[[Route, Any], T], failed: Route | None = None
+    ) -> T:
+        """Serve a call on its first route, after any that has `failed`, whose guards hold."""
+        while True:
+            route, own = self.routed(inputs, failed)
+            try:
+                result = serve(route, own)
+            except GuardFailed:
+                failed = route
+                continue
+            self._guarded_calls += failed is not None
+            return result
+
+    def routed(self, inputs: Any, after: Route | None = None) -> tuple[Route, Any]:
         """The programs for the branch that a call takes, and those of its inputs that they read."""
         inputs = self._less_fixed(inputs)
+        if after is not None:
+            for route in self._routes[self._routes.index(after) + 1 :]:
+                if route.takes(inputs):
+                    if not route.pools:
+                        forks.call(self._load_routes, [route])
+                    return route, {name: inputs[name] for name in route.names & inputs.keys()}
+            raise RangeError("The call's values are not such as the module's kernels assume.")
         if not self.contents.when:
             return self._routes[0], inputs
         if not isinstance(inputs, Mapping) or inputs.keys() != self._names:
@@ -230,8 +256,8 @@ class RuntimeModule:
         self.loaded()
         if inputs is not None:
             checked, sizes = self._admit(*self.routed(inputs))
-            self._pools[self._last].first.run(checked, sizes)
-        return self._pools[self._last].first
+            self._last[0].pools[self._last[1]].first.run(checked, sizes)
+        return self._last[0].pools[self._last[1]].first
 
     def after_fork(self) -> None:
         """A child keeps the weights' pages. It loads again only what has lost its threads."""
@@ -262,22 +288,31 @@ class RuntimeModule:
                     f"The module cannot run here: {cause}. Optimize the model on this machine, "
                     "or load it with fallback=True to run it on an engine."
                 )
-            used = {name for program in contents.programs for name in program.sources}
+            cases = [route.branch.when for route in self._routes]
+            due = [route for at, route in enumerate(self._routes) if cases[at] not in cases[:at]]
+            used = {name for r in due for program in r.branch.programs for name in program.sources}
             for name in () if self._held else contents.weights.keys() - used:
                 contents.weights[name]  # reading it checks it, so that damage shows now
-            places = [(r, number) for r in self._routes for number in range(len(r.switches) + 1)]
-            self._loaded = loaded = [self._load_one(*place) for place in places]
-            pools = list(map(_pool, loaded))
-            for route in self._routes:
-                own = slice(route.first, route.first + len(route.switches) + 1)
-                route.pools = pools[own]
+            self._load_routes(due)
+            self._offers = [] if contents.when else self._routes[0].offers
+
+    def _load_routes(self, routes: list[Route]) -> None:
+        with self._lock:
+            loaded = {
+                route: [self._load_one(route, number) for number in range(len(route.switches) + 1)]
+                for route in routes
+                if not route.pools
+            }
+            pools = {route: list(map(_pool, own)) for route, own in loaded.items()}
+            for route, own in loaded.items():
+                self._loaded += own
                 route.offers = [
                     pool.offer if each.fork_safe else functools.partial(forks.call, pool.offer)
-                    for each, pool in zip(loaded[own], pools[own], strict=True)
+                    for each, pool in zip(own, pools[route], strict=True)
                     if each.concurrent
                 ]
-            self._offers = [] if contents.when else self._routes[0].offers
-            self._pools = pools
+                route.pools = pools[route]
+            self._pools += [pool for own in pools.values() for pool in own]
 
     def _load_one(self, route: Route, number: int) -> BaseLoaded:
         contents, branch = self.contents, route.branch
@@ -319,14 +354,22 @@ class RuntimeModule:
         return forks.call(self._serve_caller, inputs, caller) | dict(into)
 
     def _serve_caller(self, inputs: Mapping[str, Any], caller: Any) -> Arrays:
-        try:
-            route, own = self.routed(inputs)
+        def serve(route: Route, own: Any) -> Arrays:
             checked, sizes = self._admit(route, own, caller.accept)
             pool: Any = route.pools[route.number(sizes)]
             return dict(pool.serve(checked, sizes, caller))
+
+        try:
+            return self.guarded(inputs, serve)
         except RangeError as error:
             cause = str(error)
         return self._run_on_engine(self._less_fixed(inputs), cause, caller)
+
+    def _run_routed(self, route: Route, inputs: Any) -> Arrays:
+        for offer in () if self._direct and route is self._routes[0] else route.offers:
+            if (outputs := offer(inputs)) is not None:
+                return outputs
+        return self._run_checked(route, inputs)
 
     def _run_checked(self, route: Route, inputs: Any) -> Arrays:
         """For inputs that the executor does not take as they are, and for any on a GPU."""
@@ -366,7 +409,7 @@ class RuntimeModule:
             inputs = {**self._defaults, **inputs}
         checked = route.check(inputs, accept or self._loaded[0].device.accept)
         sizes = sizes_of(checked, route.specs, route.branch.ranges)
-        self._last = route.first + route.number(sizes)
+        self._last = route, route.number(sizes)
         return checked, sizes
 
     def _run_on_engine(self, inputs: Mapping[str, Any], cause: str, caller: Any = None) -> Arrays:

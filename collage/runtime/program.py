@@ -56,6 +56,8 @@ class Instruction:
 
     symbol: str
     operands: tuple[int, ...]
+    result: Literal["guard"] | None = None
+    """What the integer that it returns means. A guard gives 0, or else the program stops there."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,9 @@ class Program(BaseProgram):
         return cls(
             symbols=tuple(data["symbols"]),
             operands=tuple(map(operand, data["operands"])),
-            instructions=tuple(Instruction(i["symbol"], tuple(i["operands"])) for i in listed),
+            instructions=tuple(
+                Instruction(**i | {"operands": tuple(i["operands"])}) for i in listed
+            ),
             segments=tuple(map(segment, data["segments"])),
             results=tuple(data["results"]),
             in_place=data.get("in_place", {}),

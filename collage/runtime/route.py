@@ -15,9 +15,8 @@ from collage.runtime.spec import Arrays
 
 
 class Route:
-    def __init__(self, branch: Branch, first: int) -> None:
-        """`first` is the number of its first program, among all the module's."""
-        self.branch, self.first = branch, first
+    def __init__(self, branch: Branch) -> None:
+        self.branch = branch
         self.specs = branch.program.inputs
         self.names = frozenset(spec.name for spec in self.specs)
         self.check = InputChecker(self.specs, branch.limits)

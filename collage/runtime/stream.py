@@ -1,9 +1,10 @@
 """One conversation or recording: a module's state, kept from each call to the next."""
 
+import functools
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,6 +20,8 @@ from collage.runtime.spec import Arrays, TensorSpec
 
 Memory = dict[str, np.ndarray]
 """For each cache that has been kept in place, room for the top of its range."""
+Step = tuple[Arrays, dict[str, Any]]
+"""A call's outputs, and the state after it."""
 
 
 class Served(Protocol):
@@ -26,7 +29,7 @@ class Served(Protocol):
 
     spare_memory: Any
 
-    def routed(self, inputs: Any) -> tuple[Route, Any]: ...
+    def guarded(self, inputs: Any, serve: Callable[[Route, Any], Step]) -> Step: ...
 
     def run_placed(self, route: Route, inputs: Arrays, into: Arrays, symbols: Sizes) -> Arrays: ...
 
@@ -79,11 +82,15 @@ class Stream:
             self._held = held
         return outputs
 
-    def _step(self, given: Arrays) -> tuple[Arrays, dict[str, Any]]:
+    def _step(self, given: Arrays) -> Step:
         held = self._held | {name: given[name] for name in self._pairs.values() if name in given}
         if state.USES_CACHE in self._specs and state.USES_CACHE not in given:
             given[state.USES_CACHE] = np.full(self._specs[state.USES_CACHE].dims, bool(held))
-        route, feed = self._module.routed(given | dict.fromkeys(self._pairs.values()) | held)
+        feed = given | dict.fromkeys(self._pairs.values()) | held
+        return self._module.guarded(feed, functools.partial(self._step_on, given, held))
+
+    def _step_on(self, given: Arrays, held: dict[str, Any], route: Route, feed: Arrays) -> Step:
+        feed = dict(feed)
         sizes = _sizes(route, feed)
         for name in route.names.intersection(self._pairs.values()).difference(held):
             feed[name] = _initial(next(spec for spec in route.specs if spec.name == name), sizes)

@@ -91,7 +91,7 @@ def _requirements(contents: archive.Contents) -> Iterator[str]:
     backends = {group["backend"] for each in placements for group in each["groups"]}
     packages = ["apache-tvm-ffi", *_TARGET_PACKAGES[contents.target]]
     packages += [name for used in backends & BUILT_IN.keys() for name in BUILT_IN[used].packages]
-    calls = [external for program in contents.programs for external in program.externals]
+    calls = [external for program in contents.every_program for external in program.externals]
     entries = filter(None, map(externals.plug_in, {call.runtime for call in calls}))
     packages += [entry.dist.name for entry in entries if entry.dist]
     plug_ins = (json.loads(e.blob)["package"] for e in calls if e.runtime == "python_function")

@@ -161,7 +161,7 @@ def test_outside_the_range_tensorrt_builds_for_the_call_and_keeps_few_engines():
     assert builds == [[0], [1], [0], [1], [0], [1]]
     call(module, 9, Foreign)
     assert counts("engines") - before == 2
-    assert module.stats == {"calls": 8, "fallback_calls": 8}
+    assert module.stats == {"calls": 8, "fallback_calls": 8, "guarded_calls": 0}
 
 
 @standins
@@ -176,7 +176,7 @@ def test_a_size_that_a_library_cannot_plan_goes_to_the_engine():
     finally:
         standin.put("batch with no plan", 0)
     call(module, 4)
-    assert module.stats == {"calls": 2, "fallback_calls": 1}
+    assert module.stats == {"calls": 2, "fallback_calls": 1, "guarded_calls": 0}
 
 
 def on_tvm(sketch, **dims):

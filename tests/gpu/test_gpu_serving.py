@@ -188,7 +188,7 @@ def test_outputs_go_to_the_callers_own_arrays(rows, streamed):
     outputs = module.run(feed(4, rows=rows), into={product: blank}, cuda_stream=stream)
     assert set(blank.flat) == {16}
     assert (values(outputs[total]) if streamed else set(outputs[total].flat)) == {8}
-    assert module.stats == {"calls": 2, "fallback_calls": 2 * (rows > 4)}
+    assert module.stats == {"calls": 2, "fallback_calls": 2 * (rows > 4), "guarded_calls": 0}
 
 
 def test_with_its_own_stream_and_tensors_a_caller_allocates_nothing_and_may_work_in_place():
@@ -309,7 +309,7 @@ def test_many_threads_at_many_sizes_get_their_own_answers():
 
     with ThreadPoolExecutor(6) as threads:
         assert list(threads.map(work, range(90))) == [{2 * value} for value in range(90)]
-    assert module.stats == {"calls": 90, "fallback_calls": 0}
+    assert module.stats == {"calls": 90, "fallback_calls": 0, "guarded_calls": 0}
 
 
 @pytest.mark.parametrize(("kind", "streams"), [("function", 0), ("object with bind", 1)])

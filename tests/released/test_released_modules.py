@@ -80,7 +80,7 @@ def test_a_call_outside_its_sizes_runs_the_original_graph(name):
     module, (inputs,) = collage.load(stored(name), threads=1), OUTSIDE[name]
     with pytest.warns(UserWarning, match="original graph"):
         assert_same(module.run(inputs), expected(FILES / f"{name}.onnx", inputs))
-    assert module.stats == {"calls": 1, "fallback_calls": 1}
+    assert module.stats == {"calls": 1, "fallback_calls": 1, "guarded_calls": 0}
 
 
 def test_it_describes_itself_and_refuses_bad_inputs():

@@ -59,7 +59,7 @@ def verify(
     The outcome has the answers for any calls that are held out.
     """
     archive.write(contents, path)
-    replays = [program.replays for program in contents.programs if isinstance(program, Program)]
+    replays = [each.replays for each in contents.every_program if isinstance(each, Program)]
     seconds, last = _TURNS * turn_seconds(predicted_ms), held_out.checks if held_out else []
 
     def attempt(calls: list[Check], kept: int) -> Outcome:

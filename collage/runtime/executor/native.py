@@ -6,7 +6,7 @@ import functools
 from ctypes import c_double, c_int, c_int64, c_void_p, py_object
 from typing import Any, NoReturn
 
-from collage.errors import RangeError
+from collage.errors import GuardFailed, RangeError
 from collage.runtime import host
 from collage.runtime.device import as_file
 from collage.runtime.ffi import tvm_ffi
@@ -40,7 +40,7 @@ _CALLERS = c_int()
 class Status(enum.IntEnum):
     """As in executor.h."""
 
-    OK, UNFIT, TOO_SMALL, TOO_LARGE, NO_MEMORY, STEP_FAILED = range(6)
+    OK, UNFIT, TOO_SMALL, TOO_LARGE, NO_MEMORY, STEP_FAILED, GUARD_FAILED = range(7)
 
 
 class Executor:
@@ -89,6 +89,8 @@ def entry_of(function: Any) -> tuple[int, int]:
 
 def fail(status: int, kind: bytes = b"", message: bytes = b"") -> NoReturn:
     """Raise what a status means. A kernel's own error has a `kind`."""
+    if status == Status.GUARD_FAILED:
+        raise GuardFailed("A guard failed on these values.")
     if status == Status.TOO_SMALL:
         raise RangeError("The inputs are too small for one of the model's windows.")
     if status == Status.TOO_LARGE:

@@ -50,6 +50,7 @@ class Table:
         body += _each(_counted(instruction.operands) for instruction in program.instructions)
         body += _each([at, admission.table_sizes.get(name, -1)] for name, at in inputs.items())
         body += _each(zip(program.results, program.owned, strict=True))
+        body += _counted([at for at, i in enumerate(program.instructions) if i.result == "guard"])
         head = [device.threads, device.shared, device.dlpack_type, device.index, device.alignment]
         head += [len(self.symbols), *_each(map(_counted, self._formulas))]
         self.numbers = np.array([*head, *body], np.int64)

@@ -4,8 +4,8 @@ import gzip
 import hashlib
 import json
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ from collage.runtime.sizes import Bounds, Formula
 from collage.runtime.spec import TensorSpec
 from collage.runtime.state import by_their_names
 
-_PROGRAMS: dict[int, tuple[Any, str]] = {1: (VmProgram, "bytecode"), 2: (Program, "executor")}
+_PROGRAMS: dict[int, tuple[Any, str]] = {1: (VmProgram, "bytecode")}
+_PROGRAMS |= dict.fromkeys((3, 2), (Program, "executor"))
 """Each version's kind of program, and the code that runs it, which is a member like its kernels."""
 _WORTH_COMPARING = 1 << 20  # bytes
 
@@ -60,10 +61,17 @@ class Branch:
     work: Any
     limits: dict[str, IndexLimit]
     needs: dict[str, Any]
+    plain: Program | None = None
 
     @property
     def programs(self) -> list[Program | VmProgram]:
+        """One for each placement."""
         return [self.program, *(program for _, program in self.others)]
+
+    @property
+    def when_guarded(self) -> list["Branch"]:
+        """Any `plain` program, as a branch of its own."""
+        return [replace(self, program=self.plain, others=(), plain=None)] if self.plain else []
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,8 @@ class Contents:
     """With `when`, all the model's inputs. A program has only those that it reads."""
     objects: Mapping[str, bytes] = field(default_factory=dict)
     """By symbol, the kernels as object files, from which a C library is linked."""
+    plain: Program | None = None
+    """For calls that fail a guard, at any size. With none, they go on to the next branch."""
 
     @property
     def levels(self) -> list[dict[str, Any]]:
@@ -126,7 +136,7 @@ class Contents:
     @property
     def every_branch(self) -> list[Branch]:
         own = self.when, self.program, self.others, self.ranges, self.work, self.limits, self.needs
-        return [Branch(*own), *self.branches]
+        return [Branch(*own, self.plain), *self.branches]
 
     def graph_weight(self, name: str) -> np.ndarray:
         """One of `graph_weights`. One that is restored has its elements in order, in any shape."""
@@ -136,7 +146,32 @@ class Contents:
 
     @property
     def programs(self) -> list[Program | VmProgram]:
+        """One for each placement of each branch, in the report's order."""
         return [program for branch in self.every_branch for program in branch.programs]
+
+    @property
+    def routes(self) -> list[Branch]:
+        """The branches in the order that a call tries them, each followed by its plain one."""
+        return [each for branch in self.every_branch for each in (branch, *branch.when_guarded)]
+
+    @property
+    def every_program(self) -> list[Program | VmProgram]:
+        """The plain ones too."""
+        return [program for branch in self.routes for program in branch.programs]
+
+    def with_programs(self, programs: Iterable[Any]) -> "Contents":
+        """With these in the places of `every_program`."""
+        new = iter(programs)
+        first, *others = (
+            replace(
+                branch,
+                program=next(new),
+                others=tuple((work, next(new)) for work, _ in branch.others),
+                plain=branch.plain and next(new),
+            )
+            for branch in self.every_branch
+        )
+        return replace(self, **vars(first), branches=tuple(others))
 
 
 def write(contents: Contents, path: Path) -> None:
@@ -155,7 +190,7 @@ def write(contents: Contents, path: Path) -> None:
                 member.write(data)
             return name
 
-        programs = list(map(asdict, contents.programs))
+        programs = list(map(asdict, contents.every_program))
         for number, program in enumerate(programs):
             program.pop("replays", None)
             for part in (_PROGRAMS[version][1], "library"):
@@ -201,6 +236,7 @@ def _described(branch: Branch) -> dict[str, Any]:
         "limits": branch.limits,
         "needs": branch.needs,
         **({"when": branch.when} if branch.when else {}),
+        **({"plain": True} if branch.plain else {}),
     }
 
 
@@ -274,6 +310,7 @@ def _read_branch(data: dict[str, Any], programs: Iterator[Any]) -> Branch:
         work=Formula.from_json(data.get("work", 0)),
         limits={name: IndexLimit(**limit) for name, limit in data["limits"].items()},
         needs=data["needs"],
+        plain=next(programs) if data.get("plain") else None,
     )
 
 

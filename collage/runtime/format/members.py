@@ -17,7 +17,7 @@ from collage.errors import ModuleFileError
 
 T = TypeVar("T")
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 _LOCAL_HEADER = struct.Struct("<26xHH")  # a zip member's header, down to two lengths
 

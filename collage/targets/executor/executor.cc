@@ -85,6 +85,7 @@ Context::Context(const int64_t* table, void* const* weights, const OpenMp* team)
   });
   in.each(inputs, [&](Input& input) { input = {in.number(), in.number()}; });
   in.each(outputs, [&](Output& output) { output = {in.number(), in.number()}; });
+  for (int64_t guard : in.list()) instructions[guard].is_guard = true;
 
   dimensions_.assign(2 * ranks + 1, 0);
   int64_t* dimension = dimensions_.data();
@@ -272,8 +273,9 @@ Status Context::run(int64_t first, int64_t last) {
     if (step.starts > 0) {
       if (Status status = plan(step.starts)) return status;
     }
-    TVMFFIAny nothing{};
-    if (step.function.call(step.function.self, step.arguments, step.operands.size, &nothing)) return kStepFailed;
+    TVMFFIAny result{};
+    if (step.function.call(step.function.self, step.arguments, step.operands.size, &result)) return kStepFailed;
+    if (step.is_guard && result.v_int64) return kGuardFailed;
   }
   return kOk;
 }

@@ -13,7 +13,7 @@
 namespace collage {
 
 // As in runtime/executor/native.py.
-enum Status { kOk, kUnfit, kTooSmall, kTooLarge, kNoMemory, kStepFailed };
+enum Status { kOk, kUnfit, kTooSmall, kTooLarge, kNoMemory, kStepFailed, kGuardFailed };
 
 // A run of numbers in the table.
 struct List {
@@ -70,6 +70,7 @@ class Context {
     List operands;
     TVMFFIAny* arguments;
     int64_t starts;  // the segment, or -1
+    bool is_guard;
   };
   struct Input {
     int64_t operand, table_size;

@@ -47,6 +47,7 @@ PyObject* PyObject_CallFunction(PyObject*, const char*, ...);
 PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
 PyObject* PyObject_CallObject(PyObject*, PyObject*);
 int PyObject_GetBuffer(PyObject*, Py_buffer*, int);
+int PyObject_IsTrue(PyObject*);
 PyObject* PyObject_Type(PyObject*);
 PyObject* PyTuple_GetItem(PyObject*, ssize_t);
 PyObject* PyTuple_New(ssize_t);
@@ -240,11 +241,12 @@ PyObject* arguments_of(Callback& callback) {
 }
 
 // An exception stays set on this thread, and so comes out of the call that is under way.
-int call_back(void* self, const TVMFFIAny*, int32_t, TVMFFIAny*) {
+int call_back(void* self, const TVMFFIAny*, int32_t, TVMFFIAny* number) {
   Callback& callback = *static_cast<Callback*>(self);
   const int state = PyGILState_Ensure();
   PyObject* arguments = arguments_of(callback);
   PyObject* result = arguments ? PyObject_CallObject(callback.function, arguments) : nullptr;
+  if (result && result != kNone) number->v_int64 = PyObject_IsTrue(result);
   Py_DecRef(arguments), Py_DecRef(result);
   PyGILState_Release(state);
   return result ? 0 : -1;

@@ -69,7 +69,7 @@ def _functions(header: str, name: str) -> list[str]:
 
 
 def _check(contents: archive.Contents, folder: Path) -> None:
-    programs = contents.programs
+    programs = contents.every_program
     if contents.target != "cpu" or not all(isinstance(each, Program) for each in programs):
         what = "is for a GPU" if contents.target != "cpu" else "is of format 1"
         raise OptionError(

@@ -55,6 +55,7 @@ int MODEL_context::take(const collage_array* inputs, int input_count, const coll
   if (input_count != kTables.inputs.size || output_count != kTables.outputs.size || (input_count && !inputs) || !outputs) {
     return fail(COLLAGE_BAD_ARGUMENT, "The model has %d inputs and %d outputs.", kTables.inputs.size, kTables.outputs.size);
   }
+  guarded = false;
   given.assign(inputs, inputs + input_count);
   for (const Default& usual : kTables.defaults) {
     if (given[usual.input].type) continue;
@@ -85,6 +86,11 @@ int MODEL_context::unfit() const {
               "or the call takes a branch that was not placed.", frames[0].program->ranges);
 }
 
+int MODEL_context::counted(int code) const {
+  if (!code) ++model.calls, model.guarded_calls += guarded;
+  return code;
+}
+
 int MODEL_context::run(Frame& frame, void* const* places, collage_array* outputs) {
   Context& context = *frame.context;
   Status status = context.begin(frame.arrays.data());
@@ -93,6 +99,7 @@ int MODEL_context::run(Frame& frame, void* const* places, collage_array* outputs
   }
   fail(0, "%s", "");
   if (!status) status = context.run(0, context.instructions.size());
+  if (status == kGuardFailed) return guarded = true, -1;
   if (status == kTooSmall || status == kTooLarge) return fail(COLLAGE_BAD_INPUT, "The inputs are too small or too large for the model.");
   if (status == kStepFailed && *MODEL_error()) return COLLAGE_BAD_INPUT;
   if (status) return fail(COLLAGE_NO_MEMORY, "There is no memory left for this call's values.");
@@ -117,7 +124,8 @@ int MODEL_run(MODEL_context* context, const collage_array* inputs, int input_cou
   if (!context) return fail(COLLAGE_BAD_ARGUMENT, "Give a context.");
   if (int code = context->take(inputs, input_count, outputs, output_count, false)) return code;
   for (MODEL_context::Frame& frame : context->frames) {
-    if (context->routes(frame) && frame.context->accepts(frame.arrays.data())) return context->run(frame, nullptr, outputs);
+    if (!context->routes(frame) || !frame.context->accepts(frame.arrays.data())) continue;
+    if (const int code = context->run(frame, nullptr, outputs); code >= 0) return context->counted(code);
   }
   return context->unfit();
 }

@@ -9,6 +9,7 @@
 struct MODEL_model {
   collage::Arena weights;
   int level, threads;
+  mutable std::atomic<int64_t> calls{0}, guarded_calls{0};
 };
 
 struct MODEL_context {
@@ -24,12 +25,16 @@ struct MODEL_context {
   // Whether the call takes this frame's branch. If so, the frame has its arrays.
   bool routes(Frame& frame) const;
   int unfit() const;
+  // Counts the call under way, if it has worked.
+  int counted(int code) const;
   // Runs a frame that has accepted its arrays. `places` has an address for any output, or is null.
+  // Gives -1 if a guard fails.
   int run(Frame& frame, void* const* places, collage_array* outputs);
 
   const MODEL_model& model;
   std::vector<Frame> frames;
   std::vector<collage_array> given;
+  bool guarded = false;
 };
 
 namespace collage {

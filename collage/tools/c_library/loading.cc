@@ -130,5 +130,9 @@ int MODEL_load(const char* weights, int threads, MODEL_model** model) {
   return COLLAGE_OK;
 }
 
+int64_t MODEL_calls(const MODEL_model* model) { return model ? model->calls.load() : 0; }
+
+int64_t MODEL_guarded_calls(const MODEL_model* model) { return model ? model->guarded_calls.load() : 0; }
+
 void MODEL_free(MODEL_model* model) { delete model; }
 }

@@ -61,6 +61,9 @@ const collage_port* MODEL_outputs(int* count);
 int MODEL_load(const char* weights, int threads, MODEL_model** model);
 /* After its contexts and streams. */
 void MODEL_free(MODEL_model* model);
+/* How many runs and steps it has served, and how many of them failed a guard and took the plain path. */
+int64_t MODEL_calls(const MODEL_model* model);
+int64_t MODEL_guarded_calls(const MODEL_model* model);
 
 /* A context is the working memory for one caller. */
 int MODEL_new_context(const MODEL_model* model, MODEL_context** context);

@@ -147,7 +147,7 @@ int MODEL_step(MODEL_stream* stream, const collage_array* inputs, int input_coun
   }
   for (MODEL_context::Frame& frame : context.frames) {
     if (!context.routes(frame)) continue;
-    if (const int code = stream->step(frame, outputs); code >= 0) return code;
+    if (const int code = stream->step(frame, outputs); code >= 0) return context.counted(code);
   }
   return context.unfit();
 }

@@ -70,7 +70,7 @@ class _Writer:
         contents, levels = self._contents, self._contents.levels
         programs = [
             self._program(branch, number, levels.index(branch.needs))
-            for branch in contents.every_branch
+            for branch in contents.routes
             for number in range(len(branch.programs))
         ]
         defaults = [
@@ -131,7 +131,7 @@ class _Writer:
     def _program(self, branch: Branch, number: int, level: int) -> str:
         program = branch.programs[number]
         assert isinstance(program, Program)
-        table = Table(program, Route(branch, 0).admission(number, {}), CpuDevice(1, shared=True))
+        table = Table(program, Route(branch).admission(number, {}), CpuDevice(1, shared=True))
         when = (
             _item(self._inputs[name], int(choice.others), self._numbers(choice.values))
             for name, choice in branch.when.items()
