@@ -114,14 +114,6 @@ STATED = [
         ("tvm-tiled",),
         observed_too=False,
     ),
-    Stated(
-        "unobserved, a masked Attention gives zeros for NaN scores, and a one-sided Clip keeps an "
-        "infinity",
-        (NAN, INFINITIES),
-        "Attention Clip/given",
-        ("tvm", "tvm-tiled"),
-        observed_too=False,
-    ),
 ]
 
 

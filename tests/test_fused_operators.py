@@ -114,6 +114,49 @@ def test_attention_with_each_kind_of_mask():
 
 
 @pytest.mark.slow
+def test_left_padded_rows_of_a_causal_attention():
+    own = f"num_heads=2, unidirectional=1, mask_filter_value={float(np.finfo('f').min)}"
+    body = f"""a = {MS}.MultiHeadAttention<{own}>(x, x, x, "", left)
+        b = {MS}.Attention<{own}>(x, w, bias, spans)
+        c = {MS}.Attention<{own}>(x, w, bias, square)"""
+    call = {"x": normal(2, 4, 16), "left": np.int32([[0, 0, 1, 1], [1, 1, 1, 1]])}
+    call |= {"spans": np.int32([4, 4, 2, 0]), "square": np.repeat(call["left"][:, None], 4, 1)}
+    assert_opened(body, "a, b, c", call, w=dense(16, 48), bias=normal(48))
+
+
+def test_indices_outside_a_table_give_zeros_in_blocks_and_an_error_in_a_rotation():
+    body = f"""a = {MS}.GatherBlockQuantized<block_size=16, bits=8>(t, ids, scales)
+        b = {MS}.RotaryEmbedding(x, places, cos, sin)"""
+    call = {"ids": np.int64([0, 5, -1, -6, 6, -7, 2**40]), "x": normal(1, 2, 8)}
+    call["places"] = np.int64([[0, 8]])
+    tables = {"t": whole(256, 6, 16, dtype=np.uint8), "scales": normal(6, 1)}
+    module = assert_opened(body, "a, b", call, **tables, **angles(9, 4))
+    assert module.run(call)["a"].any(1).tolist() == [True] * 4 + [False] * 3
+    for place in (-1, 9):
+        with pytest.raises(collage.InputError, match="outside its table"):
+            module.run(call | {"places": np.int64([[0, place]])})
+
+
+@pytest.mark.parametrize("backend", ["tvm-tiled", pytest.param("tvm", marks=pytest.mark.slow)])
+def test_only_the_mask_makes_an_attention_give_zeros(backend):
+    kind = "float[1,2,4,8]"
+    text = f"""g ({kind} q, {kind} k, {kind} v, bool[4,4] m) => (y, capped, clipped) {{
+        y = Attention<is_causal=1>(q, k, v, m)  capped = Attention<softcap=2.0>(q, k, v, m)
+        clipped = Clip(k, low) }}"""
+    model = parse(text, 23, low=np.float32(-1))
+    call = {name: normal(1, 2, 4, 8, seed=ord(name)) for name in "qkv"}
+    call["m"] = np.array([[0, 1, 1, 1], [0, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 1]], bool)
+    module = collage.optimize(model, inputs=[call] * 2, backends=backend, search="op")
+    assert failures(module) == [] and placed(module)["y"] == backend
+    call["k"][0, 0, 3, 0], call["k"][0, 1, 0, 0] = np.nan, np.inf
+    got = module.run(call)
+    assert not got["y"][:, :, :2].any() and np.isnan(got["y"][0, 0, 2:]).all()
+    assert got["clipped"][0, 1, 0, 0] == np.finfo("f").max
+    for name, want in expected(model, call).items():
+        np.testing.assert_allclose(got[name], want, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.slow
 def test_the_standard_attention_of_a_decoder_keeps_its_cache_in_place():
     text = """g (float[1,n,32] q, float[1,n,16] k, float[1,2,p,8] past_k, float[1,2,p,8] past_v)
         => (y, present_k, present_v) { v = Neg(k)  y, present_k, present_v =

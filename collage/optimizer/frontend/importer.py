@@ -136,8 +136,7 @@ class _Importer:
             inputs = onnx_frontend.onnx_input(self._operand(n) if n else None for n in node.input)
             with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
                 warnings.simplefilter("ignore")
-                observed = not self.graph.observed.isdisjoint(node.output)
-                site = Site(node, self.model, list(inputs), self._derive, observed)
+                site = Site(node, self.model, list(inputs), self._derive)
                 if node.domain == RELAX_DOMAIN:
                     result = wrapped.unpack(node, site.inputs, builder)
                 else:

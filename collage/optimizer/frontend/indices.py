@@ -22,7 +22,7 @@ _KEEP_ALL = {
     "Transpose",
     "Unsqueeze",
 }
-_KEEP_SOME = {"Cast", "Concat", "Gather", "Slice", "Split"}
+_KEEP_SOME = {"Cast", "Concat", "Gather", "Slice", "Split", "Where"}
 
 
 class Indices:
@@ -60,7 +60,7 @@ class Indices:
         """The value that `name` is a rearrangement of, and whether it has all of its elements."""
         whole = self._model.spec(name).nbytes > 0
         while (node := self._producers.get(name)) and node.op_type in _KEEP_ALL | _KEEP_SOME:
-            name = node.input[0]
+            name = node.input[-1 if node.op_type == "Where" else 0]
             widens = node.op_type == "Cast" and self._model.spec(name).dtype in ("int32", "int64")
             widens = widens and self._model.spec(node.output[0]).dtype == "int64"
             whole = whole and (widens or node.op_type in _KEEP_ALL)

@@ -58,14 +58,13 @@ def _cast(x: Shape) -> Shape:
     return op("astype")(x) | x
 
 
-def _attend(query: Shape, key: Shape, value: Shape, scaled_mask: bool = False) -> Shape:
+def _attend(query: Shape, key: Shape, value: Shape) -> Shape:
     scores = _scaled(op("matmul")(_scaled(query), _scaled(key)).named("scores"))
     where = op("where")
     scores = where(anything(), scores, anything()) | where(anything(), anything(), scores) | scores
-    masked = op("add")(scores, op("multiply")(anything(), scalar()) if scaled_mask else anything())
-    weights = op("nn.softmax")(_cast(masked if scaled_mask else masked | scores)).named("weights")
-    # PyTorch exports this, so that a query that may see no key gives zeros.
-    guarded = where(op("isnan")(weights), anything("filler"), weights)
+    weights = op("nn.softmax")(_cast(op("add")(scores, anything()) | scores)).named("weights")
+    # A query that sees no key gives zeros. PyTorch finds those by their NaNs, and ONNX by the mask.
+    guarded = where(op("isnan")(weights) | anything("blind"), anything("filler"), weights)
     return op("matmul")(guarded | _cast(weights), value).named("context")
 
 
@@ -83,19 +82,10 @@ def _maybe(shape: Shape) -> Shape:
     return shape | anything()
 
 
-def _whole(scaled_mask: bool) -> Shape:
-    return _merged(_attend(_maybe(_heads()), _maybe(_heads()), _maybe(_heads()), scaled_mask))
-
-
-def _core(scaled_mask: bool) -> Shape:
-    return _attend(anything(), _maybe(_transposed(anything())), anything(), scaled_mask)
-
-
+_HEADS = (_maybe(_heads()) for _ in range(3))
 PATTERNS = (
-    Pattern("attention", _whole(False)),
-    Pattern("attention_core", _core(False)),
-    Pattern("masked_attention", _whole(True)),
-    Pattern("masked_attention_core", _core(True)),
+    Pattern("attention", _merged(_attend(*_HEADS))),
+    Pattern("attention_core", _attend(anything(), _maybe(_transposed(anything())), anything())),
     Pattern("grouped_attention", _attend(anything(), _transposed(_repeated()), _repeated())),
 )
 
@@ -110,6 +100,12 @@ def variants(match: Match, cpu: CpuTarget, microkernel: Microkernel = FLOAT32) -
         raise Refusal("its softmax is not over the keys")
     if shape_of(scores) != shape or shape_of(context)[:-1] != shape[:-1]:
         raise Refusal("its mask or its values add axes to the scores")
+    blind = None
+    if "blind" in match:
+        rows_hidden = match.parts["blind"]
+        if shape_of(rows_hidden)[-1:] != (1,) or (name := group.argument(rows_hidden)) is None:
+            raise Refusal("it replaces some of a query's weights, and not all")
+        blind = Term("load", argument=name, shape=shape_of(rows_hidden))
     if guarded := "filler" in match:
         filler = group.literal(match.parts["filler"])
         if filler is None or filler.size > 1 or filler.any():
@@ -153,10 +149,10 @@ def variants(match: Match, cpu: CpuTarget, microkernel: Microkernel = FLOAT32) -
     count = 1 if group.symbols or microkernel is not FLOAT32 else 2
     firsts = [t for n in samples(keys) for t in best_tiles(rows, n, cpu, count, microkernel)]
     for first in dict.fromkeys(firsts):
-        kernel = _Attention(
-            views[0], views[1], value, result, logits, first, second, block, cpu.threads, guarded
-        )
+        parts = views[0], views[1], value, result, logits, first, second
+        kernel = _Attention(*parts, block, cpu.threads, guarded, blind)
         arguments = [*(view.argument for view in (*views, value)), *logits.arguments]
+        arguments += [blind.argument] if blind and blind.argument else []
         own = None if microkernel is FLOAT32 else microkernel
         yield frame.variant(f"{first}, {second}", arguments, kernel.write, own, roomy=roomy)
 
@@ -173,7 +169,8 @@ class _Attention:
     block: int
     threads: int
     guarded: bool
-    """Whether a row of weights that is NaN counts as zeros."""
+    """Whether some rows of weights count as zeros: those that `blind` names, or else NaNs."""
+    blind: Term | None
 
     def write(self, k: KernelWriter) -> None:
         *batch, queries, keys = self.logits.shape
@@ -210,7 +207,7 @@ class _Attention:
 
                 def body(rows: int) -> None:
                     self._score(k, head, start, packed, scores, number * queries + start, rows)
-                    self._normalize(k, head, scores, rows)
+                    self._normalize(k, head, scores, number * queries + start, rows)
                     into = result + start * self.result.strides[-2]
                     self._mix(k, head, values, scores, into, rows)
 
@@ -338,7 +335,9 @@ class _Attention:
                 )
                 k.store(line + keys, splat(-math.inf, tile.lanes))
 
-    def _normalize(self, k: KernelWriter, head: Head, scores: Pointer, rows: int) -> None:
+    def _normalize(
+        self, k: KernelWriter, head: Head, scores: Pointer, first_row: Expr, rows: int
+    ) -> None:
         """Leaves powers as the head's weights, and one over each row's sum behind the scores."""
         keys, lanes, totals = (
             self.logits.columns,
@@ -367,7 +366,10 @@ class _Attention:
             k.store(totals + row, 1.0 / total)
             if not self._varies and keys % self.second.microkernel.run:
                 k.store(weights + keys, head.weight(splat(0, 1)))
-            with k.when(self.guarded and tirx.Not(total > 0.0)):
+            hidden = tirx.Not(total > 0.0)
+            if self.blind:
+                hidden = self.logits.evaluate(k, self.blind, first_row + row, 0, 1, {}) > 0.0
+            with k.when(self.guarded and hidden):
                 k.fill(line, keys)
                 k.fill(totals + row, 1)
 

@@ -93,15 +93,14 @@ def _embed(r: Rewrite) -> Results:
     r.only("epsilon", "mask_index_type")
     ids, segments, words, places, kinds, gain, shift, mask, positions = map(r.input, range(9))
     batch, length = r.shape(ids)
-
-    def rows(table: str, index: str) -> str:
-        """An index below zero is an error here, where `Gather` would count from the end."""
-        outside = r.constant(r.shape(table)[0], "int32")
-        below = r.op("Less", index, r.constant(0, "int32"))
-        return r.op("Gather", table, r.op("Where", below, outside, index))
-
-    placed = rows(places, positions) if positions else r.op("Gather", places, r.counting(length))
-    total = _sum(r, rows(words, ids), placed, segments and rows(kinds, segments))
+    placed = (
+        r.rows(places, positions, "int32")
+        if positions
+        else r.op("Gather", places, r.counting(length))
+    )
+    total = _sum(
+        r, r.rows(words, ids, "int32"), placed, segments and r.rows(kinds, segments, "int32")
+    )
     if mask:
         ones = r.cast(r.op("Equal", mask, r.constant(1, "int32")), "int32")
         lengths = r.along("ReduceSum", ones, 1, keepdims=0)
@@ -170,7 +169,7 @@ def _gemm(r: Rewrite) -> Results:
 
 
 def _gather_in_blocks(r: Rewrite) -> Results:
-    """The rows are taken first, so only those are unpacked."""
+    """The rows are taken first, so only those are unpacked. One outside the table is zeros."""
     r.only("bits", "block_size", "gather_axis", "quantize_axis")
     (table, index, scales, points), bits = map(r.input, range(4)), r.settings.get("bits", 4)
     size, dtype = r.settings.get("block_size", 128), r.model.spec(table).dtype
@@ -183,6 +182,10 @@ def _gather_in_blocks(r: Rewrite) -> Results:
     width = r.shape(table)[1] * (8 // bits if dtype == "uint8" else 1)
     if width != count * size:
         raise Unusual("its blocks do not divide a row")
+    kind, height = r.model.spec(index).dtype, r.shape(table)[0]
+    above = r.op("Greater", index, r.constant(height - 1, kind))
+    outside = r.op("Or", r.op("Less", index, r.constant(-height, kind)), above)
+    index = r.op("Where", outside, r.constant(0, kind), index)
 
     def steps(name: str, kept: int) -> str:
         if dtype != "uint8":
@@ -199,6 +202,7 @@ def _gather_in_blocks(r: Rewrite) -> Results:
     middle = 1 << bits - 1 if dtype == "uint8" else 0
     moved = r.op("Sub", steps(table, width), steps(points, count) if points else r.constant(middle))
     factors = r.reshape(r.op("Gather", scales, index), [*outer, count, 1])
+    factors = r.op("Where", r.reshape(outside, [*outer, 1, 1]), r.constant(0), factors)
     return [r.reshape(r.op("Mul", moved, factors), [*outer, width])]
 
 

@@ -29,7 +29,7 @@ def projected(r: Rewrite) -> list[str]:
     if past:
         earlier = (r.op("Gather", past, r.constant(at, "int64")) for at in range(2))
         key, value = (r.op("Concat", *p, axis=2) for p in zip(earlier, parts[1:], strict=True))
-    masks = [added, *_masks(r, mask, batch, length, keys)]
+    masks = [added, _mask(r, mask, batch, length, keys)]
     result = _attend(r, query, key, value, widths[0] // heads, masks)
     present = r.op("Concat", *(r.along("Unsqueeze", each, 0) for each in (key, value)), axis=0)
     return [_joined(r, result, [batch, length, widths[2]]), present]
@@ -61,25 +61,26 @@ def multi_head(r: Rewrite) -> list[str]:
         )
     if r.settings.get("unidirectional") and shapes[1][2] != length:
         raise Unusual("it is causal, with other lengths for its queries and its keys")
-    masks = [added, *_masks(r, mask, batch, length, keys)]
+    masks = [added, _mask(r, mask, batch, length, keys)]
     result = _attend(r, query, key, value, width // heads, masks)
     return [_joined(r, result, [batch, length, heads * shapes[2][3]]), key, value]
 
 
 def standard(r: Rewrite) -> list[str] | None:
-    """Only a decoder's, whose sizes vary. Any other is imported whole."""
+    """Only one with a mask, or a decoder's whose sizes vary. Any other is imported whole."""
     query, key, value, mask, past_key, past_value, lengths = map(r.input, range(7))
     flat, causal = len(r.shape(query)) == 3, r.settings.get("is_causal")
     heads = r.settings["q_num_heads"] if flat else r.shape(query)[1]
     shared = r.settings["kv_num_heads"] if flat else r.shape(key)[1]
-    plain = not (causal or past_key or heads != shared)
+    decodes = (causal or past_key or heads != shared) and r.model.mentions(r.node.input)
     others = r.settings.keys() - {"is_causal", "kv_num_heads", "q_num_heads", "scale"}
     unusual = lengths or any(r.node.output[3:]) or any(r.settings[name] > 0 for name in others)
-    if plain or unusual or any("window" in name for name in others if r.settings[name] >= 0):
+    unusual = unusual or any("window" in name for name in others if r.settings[name] >= 0)
+    if unusual or not (mask or decodes):
         return None
     batch, length, new = r.shape(query)[0], r.shape(query)[-2], r.shape(key)[-2]
     keys = new + (r.shape(past_key)[2] if past_key else 0)
-    if not r.model.mentions(r.node.input) or (mask and r.shape(mask)[-1] != keys):
+    if mask and r.shape(mask)[-1] != keys:
         return None
     depth, width = (r.shape(name)[-1] // (shared if flat else 1) for name in (key, value))
     if flat:
@@ -100,7 +101,16 @@ def standard(r: Rewrite) -> list[str] | None:
         mask = r.op("Where", mask, r.constant(0), r.constant(-np.inf))
     elif mask and lowest_hides():
         mask = r.op("Mul", mask, r.constant(PAST_LOWEST))
-    masks = [mask, _causal(r, length, keys, keys - new, -np.inf) if causal else ""]
+    masks = [mask]
+    if causal:
+        masks = [
+            r.op(
+                "Where",
+                _later(r, length, keys, keys - new),
+                r.constant(-np.inf),
+                mask or r.constant(0),
+            )
+        ]
     used = (key, value) if heads == shared else (repeated(key, depth), repeated(value, width))
     result = _attend(r, query, *used, depth, masks, may_see_nothing=bool(mask))
     return [_joined(r, result, [batch, length, heads * width]) if flat else result, key, value]
@@ -147,20 +157,27 @@ def _attend(
     scores = r.op("Mul", scores, r.constant(r.settings.get("scale") or depth**-0.5))
     weights = r.op("Softmax", r.op("Add", scores, *added) if added else scores, axis=3)
     if may_see_nothing:
-        weights = r.op("Where", r.op("IsNaN", weights), r.constant(0), weights)
+        blind = r.op("Equal", r.along("ReduceMax", added[0], -1), r.constant(-np.inf))
+        weights = r.op("Where", blind, r.constant(0), weights)
     return r.op("MatMul", weights, value)
 
 
-def _causal(r: Rewrite, length: Any, keys: Any, past: Any, hidden: float) -> str:
+def _later(r: Rewrite, length: Any, keys: Any, past: Any) -> str:
+    """For each query, the keys that come after its own."""
     own = r.reshape(r.op("Add", r.counting(length), r.sizes([past])), [length, 1])
-    return r.op("Where", r.op("Less", own, r.counting(keys)), r.constant(hidden), r.constant(0))
+    return r.op("Less", own, r.counting(keys))
 
 
-def _masks(r: Rewrite, mask: str, batch: Any, length: Any, keys: Any) -> list[str]:
-    """What ONNX Runtime adds to the scores, for padding and for later keys."""
-    found = [_causal(r, length, keys, keys - length, _LOWEST)] * r.settings.get("unidirectional", 0)
-    if not mask:
-        return found
+def _mask(r: Rewrite, mask: str, batch: Any, length: Any, keys: Any) -> str:
+    """What ONNX Runtime adds to the scores. A later key's number replaces that for padding."""
+    padding = mask and _padding(r, mask, batch, length, keys)
+    if not r.settings.get("unidirectional"):
+        return padding
+    later = _later(r, length, keys, keys - length)
+    return r.op("Where", later, r.constant(_LOWEST), padding or r.constant(0))
+
+
+def _padding(r: Rewrite, mask: str, batch: Any, length: Any, keys: Any) -> str:
     shape, places = r.shape(mask), r.cast(r.counting(keys), "int32")
     if shape in ((batch, keys), (batch, length, keys)):
         seen = r.op("Greater", mask, r.constant(0, "int32"))
@@ -173,4 +190,4 @@ def _masks(r: Rewrite, mask: str, batch: Any, length: Any, keys: Any) -> list[st
         raise Unusual("its mask has an unusual shape")
     filler = r.constant(r.settings.get("mask_filter_value", -10000.0))
     added = r.op("Where", seen, r.constant(0), filler)
-    return [r.reshape(added, [batch, 1, length if len(shape) == 3 else 1, keys]), *found]
+    return r.reshape(added, [batch, 1, length if len(shape) == 3 else 1, keys])

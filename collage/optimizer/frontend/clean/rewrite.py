@@ -60,6 +60,13 @@ class Rewrite:
     def counting(self, count: Any) -> str:
         return self.op("Range", *map(self.sizes, (0, count, 1)))
 
+    def rows(self, table: str, index: str, dtype: str) -> str:
+        """An index below zero is an error here, where `Gather` would count from the end."""
+        outside, below = self.constant(self.shape(table)[0], dtype), self.constant(0, dtype)
+        return self.op(
+            "Gather", table, self.op("Where", self.op("Less", index, below), outside, index)
+        )
+
     def op(self, kind: str, *inputs: str, label: str = "", **settings: Any) -> str:
         name = self._fresh(label or kind)
         self._nodes.append(helper.make_node(kind, inputs, [name], name, **settings))

@@ -6,9 +6,7 @@ from collage.optimizer.frontend.clean.rewrite import Rewrite, Unusual
 def standard(r: Rewrite) -> list[str]:
     r.only("interleaved", "num_heads", "rotary_embedding_dim")
     x, cosines, sines, positions = map(r.input, range(4))
-    tables = [
-        r.op("Gather", table, positions) if positions else table for table in (cosines, sines)
-    ]
+    tables = [r.rows(t, positions, "int64") if positions else t for t in (cosines, sines)]
     half = r.shape(cosines)[-1]
     return [_turned(r, x, tables, r.shape(positions or cosines)[:2], half, 2 * half)]
 
@@ -20,7 +18,7 @@ def contributed(r: Rewrite) -> list[str]:
     if len(outer) < 2:  # only the first position is given
         outer = 1, r.shape(x)[-2]
         positions = r.reshape(r.op("Add", positions, r.counting(outer[1])), outer)
-    tables = [r.op("Gather", table, positions) for table in (cosines, sines)]
+    tables = [r.rows(table, positions, "int64") for table in (cosines, sines)]
     return [_turned(r, x, tables, outer, half, 2 * half)]
 
 

@@ -39,12 +39,11 @@ def _attention(site: Site) -> Expr:
     capped = scaled = op.multiply(scores, site.scalar(scale))
     if (cap := site.setting("softcap", 0)) > 0:
         capped = op.multiply(op.tanh(op.divide(scaled, site.scalar(cap))), site.scalar(cap))
-    masked, may_see_nothing = _masked(site, capped, batch, queries, keys, past)
+    mask, may_see_nothing = _mask(site, batch, queries, keys, past)
+    masked = capped if mask is None else op.add(capped, mask)
     weights = op.nn.softmax(masked, -1)
     if may_see_nothing:
-        blind = op.isnan(weights)  # the form that kernels fuse, which also hides a NaN among scores
-        if site.observed:
-            blind = op.equal(op.max(masked, -1, keepdims=True), site.scalar(-np.inf))
+        blind = op.equal(op.max(mask, -1, keepdims=True), site.scalar(-np.inf))
         weights = op.where(blind, site.scalar(0), weights)
     context = op.matmul(weights, value)
     if flat:
@@ -53,11 +52,10 @@ def _attention(site: Site) -> Expr:
     return [context, *presents, shown][: len(site.node.output)]
 
 
-def _masked(
-    site: Site, scores: Expr, batch: int, queries: int, keys: int, past: int
-) -> tuple[Expr, bool]:
-    """The scores with hidden keys at minus infinity, and whether all of a query's might be."""
-    mask, lengths, hidden = site.input(3), site.input(6), site.scalar(-np.inf)
+def _mask(site: Site, batch: int, queries: int, keys: int, past: int) -> tuple[Expr | None, bool]:
+    """What is added to the scores, and whether it might hide all of a query's keys."""
+    mask, lengths = site.input(3), site.input(6)
+    zero, hidden = site.scalar(0), site.scalar(-np.inf)
     if mask is not None:
         *outer, covered = shape_of(mask)
         selects = dtype_of(mask) == "bool"
@@ -66,22 +64,25 @@ def _masked(
             mask = op.concat([mask, rest], -1)
         if dtype_of(mask) == "float32" and lowest_hides():
             mask = op.multiply(mask, site.scalar(PAST_LOWEST))
-        scores = op.where(mask, scores, hidden) if selects else op.add(scores, mask)
+        mask = op.where(mask, zero, hidden) if selects else mask
     left = site.setting("left_window_size", -1)
     right = 0 if site.setting("is_causal") else site.setting("right_window_size", -1)
     ahead = np.arange(keys) - np.arange(queries)[:, None]
     if lengths is None:
         seen = ((left < 0) | (ahead - past >= -left)) & ((right < 0) | (ahead - past <= right))
-        if not seen.all():
-            scores = op.add(scores, site.weight(np.where(seen, 0, -np.inf).astype(site.dtype)))
-        return scores, mask is not None or not seen.any(1).all()
+        if mask is not None:
+            return mask if seen.all() else op.where(site.weight(seen), mask, hidden), True
+        window = None if seen.all() else site.weight(np.where(seen, 0, -np.inf).astype(site.dtype))
+        return window, not seen.any(1).all()
     # The queries are the last of the keys that are not padding.
     lengths = op.reshape(lengths, (batch, 1, 1, 1))
     offsets = op.subtract(site.weight(ahead + queries), lengths)
     tests = [op.less(site.weight(np.arange(keys)), lengths)]
     tests += [op.greater_equal(offsets, relax.const(-left, "int64"))] * (left >= 0)
     tests += [op.less_equal(offsets, relax.const(right, "int64"))] * (right >= 0)
-    return op.where(functools.reduce(op.logical_and, tests), scores, hidden), True
+    return op.where(
+        functools.reduce(op.logical_and, tests), zero if mask is None else mask, hidden
+    ), True
 
 
 CONVERTERS: dict[str, Converter] = {"Attention": _attention}

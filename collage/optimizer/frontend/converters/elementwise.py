@@ -16,7 +16,9 @@ def _clip(site: Site) -> Expr:
             result = bound(site.inputs[index], result)  # in this order, a NaN passes through
         elif site.setting(name) is not None:
             result = bound(site.scalar(site.setting(name)), result)
-        elif site.observed:  # a bound that is left out is the type's own, so an infinity is lost
+        elif (
+            "float" in site.dtype
+        ):  # a bound that is left out is the type's own, so an infinity is lost
             result = bound(site.scalar(getattr(np.finfo(site.dtype), name)), result)
     return result
 

@@ -23,8 +23,6 @@ class Site:
     inputs: list[Expr]
     weight: Callable[[np.ndarray], Expr]
     """Adds a weight that is worked out from the model's own."""
-    observed: bool = False
-    """Whether the model can tell a NaN or an infinity in its outputs from a number."""
 
     def input(self, index: int) -> Expr:
         return self.inputs[index] if index < len(self.inputs) else None
