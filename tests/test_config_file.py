@@ -1,6 +1,6 @@
 """Settings files, through `optimize` and the command line."""
 
-import dataclasses
+import inspect
 import json
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from models import parse, python
 import collage
 from collage.api.config import file as config_file
 from collage.api.config import schema
-from collage.settings.options import Options
+from collage.settings.options import DECLARED, Options, flag_of
 from collage.tools.cli import main
 from collage.tools.experiments.matrix import expand
 
@@ -71,6 +71,7 @@ def test_flags_win_name_by_name(tmp_path):
     assert got.dims == {"batch": 5, "total": "past+seq"}
     assert options(tmp_path, "threads: [1, 2]", threads=2).threads == 2
     assert options(tmp_path, "# nothing yet") == Options()
+    assert options(tmp_path, "race: no\nseed: 2.0") == Options(race=False, seed=2)
 
 
 def test_a_model_gets_the_settings_of_its_own_entry(tmp_path):
@@ -94,15 +95,18 @@ def test_a_model_gets_the_settings_of_its_own_entry(tmp_path):
         ("backends:\n- tvm\n- onednm", 3, "Did you mean 'onednn'?"),
         ("backends:\n- [tvm]\n- [tvm, mlk]", 3, "not 'mlk'"),
         ("backends: []", 1, "the list is empty"),
-        ("threads: 0", 1, "greater than or equal to 1"),
-        ("threads: true", 1, "must be a number"),
+        ("threads: 0", 1, "a whole number of 1 or more"),
+        ("threads: true", 1, "must be a whole number"),
         ("threads: [1, 1]", 1, "repeats an earlier one"),
         ("seed: 0\nthreads: [1, 2]", 2, "Choose with --threads"),
-        ("rtol: .nan", 1, "finite"),
+        ("rtol: .nan", 1, "a number of 0 or more"),
         ("seed: 0\ndims: {batch: -1}", 2, "dims: it must be a whole number"),
         ("dims:\n\tbatch: 1", 2, "Indent with spaces"),
         ("seed: !!python/name:os.getpid", 1, "not valid YAML"),
         ("- threads", 1, "one setting a line"),
+        ("search: evolutoin", 1, "Did you mean 'evolution'?"),
+        ("race: maybe", 1, "true or false"),
+        ("inputs: {x: x.npz}", 1, "it should be a path"),
         ("format: 2", 1, "it should be 1"),
     ],
 )
@@ -138,9 +142,14 @@ def test_a_wrong_config_is_refused_before_the_compiler_is_imported(tmp_path):
     assert not (tmp_path / "logs").exists()
 
 
-def test_every_option_can_be_set_in_a_file():
-    names = {f.name for f in dataclasses.fields(Options)}
-    assert names - schema.Settings.model_fields.keys() == {"metric"}  # YAML holds no function
+def test_every_option_is_a_keyword_a_key_and_a_flag_in_the_manual(capsys):
+    with pytest.raises(SystemExit):
+        main(["optimize", "--help"])
+    usage, manual = capsys.readouterr().out, (CONFIGS.parent / "docs/usage.md").read_text()
+    assert DECLARED.keys() <= inspect.signature(collage.optimize).parameters.keys()
+    assert DECLARED.keys() <= schema.Settings.model_fields.keys()
+    flags = [flag_of(name) for name in DECLARED.keys() - {"function"}]
+    assert [flag for flag in flags if flag not in usage or f"`{flag}" not in manual] == []
 
 
 def test_the_published_schema_is_current():

@@ -1,15 +1,13 @@
 """`collage.optimize`. Bad input is refused here, before the compiler's slow import."""
 
 import contextlib
+import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
-
-from numpy.typing import ArrayLike
 
 from collage.api.module import Module
 from collage.backends.registry import check_gpu, check_names, choose
@@ -20,47 +18,18 @@ from collage.optimizer.report.write import write
 from collage.optimizer.results import Results
 from collage.runtime import host
 from collage.runtime.files import check_writable, destination
-from collage.settings.options import Options
+from collage.settings.options import DECLARED, Options
 from collage.workers.progress import Progress
 
 REPORT_NAME = "report.json"
-
-PathLike = str | os.PathLike[str]
-Data = PathLike | Mapping[str, Any]
-Size = int | str | range | tuple[int, int]
 
 
 def optimize(
     model: Any,
     *,
-    backends: str | Iterable[Any] | None = None,
-    target: str | None = None,
-    input_shapes: Mapping[str, Sequence[Size | None] | str] | Iterable[str] | None = None,
-    dims: Mapping[str, Size] | Iterable[str] | None = None,
-    inputs: Data | ArrayLike | Iterable[Data] | None = None,
-    seed: int | None = None,
-    cpu: str | Iterable[str] | None = None,
-    threads: int | None = None,
-    search: str | None = None,
-    time_budget: float | None = None,
-    tune_trials: int | None = None,
-    precision: str | None = None,
-    max_error: float | None = None,
-    metric: Callable[[dict[str, Any], dict[str, Any]], float] | None = None,
-    atol: float | None = None,
-    rtol: float | None = None,
-    pin: Mapping[str, str] | Iterable[str] | None = None,
-    placement: Data | None = None,
-    report: PathLike | None = None,
-    cache_dir: PathLike | None = None,
-    cluster: str | None = None,
-    config: PathLike | None = None,
-    dry_run: bool | None = None,
+    config: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
-    function: str | None = None,
-    fix: Mapping[str, ArrayLike] | Iterable[str] | None = None,
-    state: Mapping[str, str] | Iterable[str] | None = None,
-    race: bool | None = None,
+    **settings: Any,
 ) -> Any:
     """Find the fastest placement of a model, and build it into one checked `Module`.
 
@@ -68,12 +37,11 @@ def optimize(
     `function` picks one. The other keywords are the flags of `collage optimize`, and `None` means
     the default. With `dry_run`, the result is a dict that lists the candidates. `progress` shows
     bars on stderr; by default, on a terminal. `config` is a YAML file of the same settings, for
-    the keywords that are not given. `metric(outputs, reference)` is the error of one call, for
-    `max_error` to limit in place of the relative L2 distance. `race=False` is `--no-race`.
+    the keywords that are not given. `metric` may be a function of (outputs, reference) that gives
+    the error of one call. `race=False` is `--no-race`.
     """
-    settings = {key: value for key, value in locals().items() if key not in ("model", "progress")}
     started = time.perf_counter()
-    if settings.pop("config") is not None:
+    if config is not None:
         from collage.api.config.file import with_config
 
         settings = with_config(config, model, settings)
@@ -103,6 +71,15 @@ def optimize(
     contents = driver.optimize(plan, options, shown, results, started)
     # What a cluster has measured may be for a device that is not here.
     return Module(contents, contents.threads, start=options.cluster is None)
+
+
+def _with_each_option(signature: inspect.Signature) -> inspect.Signature:
+    *own, _ = signature.parameters.values()
+    each = (own[-1].replace(name=name, annotation=signature.empty) for name in DECLARED)
+    return signature.replace(parameters=[*own, *each])
+
+
+vars(optimize)["__signature__"] = _with_each_option(inspect.signature(optimize))
 
 
 def _driver(options: Options) -> Any:

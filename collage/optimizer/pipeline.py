@@ -191,7 +191,8 @@ class _Run:
         self._budgeted: _Budgeted | None = None
         if options.max_error is not None:
             _check_budgeted(job)
-            budget, real = Budget(options.max_error, options.metric), job.real
+            metric = options.metric if callable(options.metric) else None
+            budget, real = Budget(options.max_error, metric), job.real
             budget.check_metric(self._checks.calls[0][1])
             errors = StoredErrors(cache, lowering, real)
             # Some calls are left out of fitting, so that errors show how well that carries over.

@@ -6,7 +6,7 @@ An entry is the module less the model's weights, which are taken from the model 
 import contextlib
 import importlib.metadata
 import tempfile
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +30,6 @@ _BORROWED = "weights_in_the_model"
 _WORTH_KEEPING = 1 << 20
 """Bytes of weights. A smaller model is quick to optimize anyway."""
 _MOST_BYTES = 64 << 20
-_NO_BEARING = ("report", "cache_dir", "inputs", "fix")  # the last two are in the plan's arrays
 _LIBRARIES = ("apache-tvm", "apache-tvm-ffi", "numpy", "onnx")
 
 
@@ -87,17 +86,12 @@ def _repeatable(plan: Plan, options: Options) -> bool:
     return (
         all("source" in part.job.model.metadata for part in plan.parts)
         and all(isinstance(name, str) and name in registry.BUILT_IN for name in named)
-        and not (options.metric or options.cluster or options.placement or options.tune_trials)
+        and options.cacheable
         and bool(named or not registry.plug_ins())
     )
 
 
 def _key(plan: Plan, options: Options) -> str:
-    settings = {
-        each.name: repr(getattr(options, each.name))
-        for each in fields(options)
-        if each.name not in _NO_BEARING
-    }
     calls = [call for part in plan.parts for call in (*part.job.samples, *part.job.held_out)]
     data = hash_of(
         value for call in (plan.fixed, *calls) for pair in call.items() for value in pair
@@ -106,7 +100,7 @@ def _key(plan: Plan, options: Options) -> str:
     processor = host.processor()
     return digest(
         plan.parts[0].job.model.metadata["source"],
-        settings,
+        options.key,
         data,
         vars(processor) | {"flags": sorted(processor.flags)},
         targets.default(options),

@@ -1,14 +1,27 @@
-"""The settings of one optimization, checked and in one form whichever way they were given."""
+"""The options of an optimization. Each is declared here alone, as a field of `Options`."""
 
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from collage.errors import OptionError
 from collage.settings import sizes, values
+from collage.settings.declaration import (
+    AMOUNT,
+    COUNT,
+    SWITCH,
+    WHOLE,
+    Bearing,
+    Declaration,
+    Kind,
+    choice,
+    option,
+    path,
+)
+from collage.settings.values import WrongValueError
 
 ALL = "all"
 """In place of a set of backends: every usable one."""
@@ -25,58 +38,217 @@ TF32 and fp16 both keep 11 significant bits, and bf16 keeps 8. Each is allowed a
 NARROW_FORMATS = ("fp16", "bf16", "int16", "int8", "int4")
 """Those that an error budget may place, the widest first."""
 PRECISIONS = tuple(dict.fromkeys((*TOLERANCES, *NARROW_FORMATS)))
+METRICS = ("l2",)
 
-_ALSO_CALLED = {"gpu": "cuda", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_ALSO_CALLED |= {"f32": "fp32", "f16": "fp16", "half": "fp16", "two_level": "two-level"}
+Metric = Callable[[dict[str, Any], dict[str, Any]], float]
+Data = Path | Mapping[str, Any]
+
+
+def _metric(value: object) -> object:
+    return value if callable(value) else values.one_of(METRICS, value)
+
+
+def _data(value: object) -> Data:
+    return value if isinstance(value, Mapping) else values.path(value)
+
+
+def _calls(value: object) -> tuple[Data, ...]:
+    calls = []
+    for item in [value] if _is_array(value) else values.many(value):
+        if not _is_array(item) and not isinstance(item, str | os.PathLike | Mapping):
+            raise WrongValueError(
+                value, "a dict of arrays by name, a .npz file, or a list of those"
+            )
+        calls.append({sizes.ONLY_INPUT: item} if _is_array(item) else _data(item))
+    return tuple(calls)
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+
+
+def _backends(value: object) -> tuple[object, ...] | None:
+    found: list[object] = []
+    for item in values.many(value):
+        found += re.findall(r"[^,\s]+", item.lower()) if isinstance(item, str) else [item]
+    if not found:
+        raise WrongValueError(value, "one or more names, such as tvm-tiled,onnxruntime")
+    return None if found == [ALL] else tuple(dict.fromkeys(found))
+
+
+def _levels(value: object) -> str:
+    if not (words := re.findall(r"[^,\s]+", ",".join(map(values.name, values.many(value))))):
+        raise WrongValueError(value, "one or more levels, such as x86-64-v3,x86-64-v4")
+    return ",".join(dict.fromkeys(words))
+
+
+def _pairs(metavar: str, read: Callable[[object], object], in_yaml: object) -> Kind:
+    def pairs(value: object) -> dict[str, object]:
+        return {name: read(item) for name, item in values.pairs(value, "=", metavar)}
+
+    return Kind(metavar, pairs, in_yaml, many=True)
 
 
 @dataclass(frozen=True)
 class Options:
-    backends: tuple[Any, ...] | None = None
-    target: str | None = None
-    input_shapes: dict[str, sizes.Shape] = field(default_factory=dict)
-    dims: dict[str, int | range | str] = field(default_factory=dict)
-    """A size, a range, or a sum of other dimensions and numbers."""
-    inputs: tuple[Path | Mapping[str, Any], ...] = ()
-    fix: dict[str, Any] = field(default_factory=dict)
-    """Inputs that become constants. A value may be text, as the flag has it."""
-    state: dict[str, str] = field(default_factory=dict)
-    """Globs of outputs, each with the inputs that those return as."""
-    seed: int = 0
-    cpu: str | None = None
-    """A level of the instruction set, or several with commas between."""
-    threads: int | None = None
-    search: str = "two-level"
-    time_budget: float = 60.0
-    """Seconds for the second level of search."""
-    tune_trials: int | None = None
-    precision: str = "fp32"
-    """Under an error budget, the narrowest that any layer may have."""
-    max_error: float | None = None
-    metric: Callable[[dict[str, Any], dict[str, Any]], float] | None = None
-    atol: float = 0.0
-    rtol: float | None = None
-    pin: dict[str, str] = field(default_factory=dict)
-    placement: Path | Mapping[str, Any] | None = None
-    report: Path | None = None
-    cache_dir: Path | None = None
-    cluster: str | None = None
-    """The address of a Dask scheduler, whose workers then do the measuring."""
-    dry_run: bool = False
-    race: bool = True
-    """Whether the finished module is raced against the engines, for the verdict."""
-    function: str | None = None
-    """Of a Relax module. By default its only one, or else `main`."""
+    """The settings of one optimization, checked and in one form whichever way they were given."""
+
+    backends: tuple[Any, ...] | None = option(
+        None,
+        Kind("A,B", _backends, list[str], many=True),
+        "the backends to use (default: every usable one)",
+        per_model=True,
+        axis=True,
+    )
+    target: str | None = option(
+        None,
+        Kind("DEVICE", values.usual_name, str),
+        "cpu or cuda (default: the backends', else a usable GPU)",
+    )
+    input_shapes: dict[str, sizes.Shape] = option(
+        {},
+        Kind("NAME:1x3x224x224", sizes.input_shapes, dict[str, list[int | str] | str], many=True),
+        "an input's whole shape; a size may be a range",
+        per_model=True,
+    )
+    dims: dict[str, int | range | str] = option(
+        {},
+        Kind("NAME=SIZE", sizes.dims, dict[str, int | str | list[int]], many=True),
+        "a named dimension's size: 128, 1..512, 64..640/32 or past+seq",
+        flag="--dim",
+        per_model=True,
+    )
+    inputs: tuple[Data, ...] = option(
+        (),
+        Kind("X.npz", _calls, list[Path], many=True),
+        "real calls, one a file, a folder of them, or a recording",
+        bearing=Bearing.NONE,  # each cache hashes the calls themselves
+        per_model=True,
+    )
+    fix: dict[str, Any] = option(
+        {},
+        _pairs("NAME=VALUE", lambda value: value, dict[str, Any]),
+        "make an input a constant, such as sr=16000",
+        per_model=True,
+    )
+    state: dict[str, str] = option(
+        {},
+        _pairs("OUTPUT=INPUT", str, dict[str, str]),
+        "what a stream keeps between calls (default: present*=past*)",
+        per_model=True,
+    )
+    seed: int = option(0, WHOLE, "for generated data and the search (default: 0)")
+    cpu: str | None = option(
+        None,
+        Kind("LEVEL", _levels, str | list[str]),
+        "build for a lower instruction set, or for several: x86-64-v3,x86-64-v4",
+    )
+    search: str = option(
+        "two-level", choice(*SEARCHES), "how far to search (default: two-level)", axis=True
+    )
+    threads: int | None = option(
+        None, COUNT, "the most threads for a call (default: every physical core)", axis=True
+    )
+    time_budget: float = option(
+        60.0,
+        Kind("SECONDS", values.seconds, float | str),
+        "for the search over whole modules (default: 60)",
+    )
+    tune_trials: int | None = option(
+        None, WHOLE, "tvm-tuned's trials, over the whole model", bearing=Bearing.UNCACHED
+    )
+    precision: str = option(
+        "",  # it follows from max_error
+        choice(*PRECISIONS),
+        "the narrowest number format allowed (default: fp32, or any under an error budget)",
+        axis=True,
+    )
+    max_error: float | None = option(
+        None,
+        replace(AMOUNT, metavar="E"),
+        "use narrow formats within this error; needs 16 or more real calls",
+        axis=True,
+    )
+    metric: str | Metric = option(
+        "l2",
+        Kind("|".join(METRICS), _metric, Literal[METRICS]),
+        "what the error budget limits (default: l2)",
+        per_model=True,
+    )
+    atol: float = option(0.0, AMOUNT, "the absolute error allowed (default: 0)")
+    rtol: float | None = option(None, AMOUNT, "the relative error allowed (1e-4 in fp32)")
+    pin: dict[str, str] = option(
+        {},
+        _pairs("GLOB=BACKEND", values.name, dict[str, str]),
+        "force nodes onto a backend",
+        per_model=True,
+    )
+    placement: Data | None = option(
+        None,
+        Kind("R.json", _data, Path),
+        "replay a report's placement",
+        bearing=Bearing.UNCACHED,
+        optimize_only=True,
+    )
+    report: Path | None = option(
+        None, path("R.json"), "write the report here too", bearing=Bearing.NONE, optimize_only=True
+    )
+    cache_dir: Path | None = option(
+        None, path("DIR"), "the cache's folder (default: ~/.cache/collage)", bearing=Bearing.NONE
+    )
+    cluster: str | None = option(
+        None,
+        Kind("ADDRESS", lambda value: values.text(value, "an address, as in tcp://host:8786"), str),
+        "measure on the workers of this Dask scheduler",
+        bearing=Bearing.UNCACHED,
+    )
+    dry_run: bool = option(
+        False, SWITCH, "list the candidates, and measure nothing", optimize_only=True
+    )
+    race: bool = option(
+        True,
+        SWITCH,
+        "the race against the engines, for the verdict; --no-race skips it",
+        flag="--no-race",
+        optimize_only=True,
+    )
+    function: str | None = option(
+        None,
+        Kind("NAME", str, str),
+        "which function of a Relax module (default: its only one, or else main)",
+        flag="",
+        optimize_only=True,
+    )
+
+    def __post_init__(self) -> None:
+        usual = "fp32" if self.max_error is None else NARROW_FORMATS[-1]
+        object.__setattr__(self, "precision", self.precision or usual)
 
     @classmethod
-    def parse(cls, **given: Any) -> "Options":
+    def parse(cls, **given: object) -> "Options":
         """Options from keywords or flags. `None` means the default."""
-        if unknown := sorted(given.keys() - _PARSERS.keys()):
-            raise OptionError(f"Unknown option {unknown[0]!r}. Choose from: {', '.join(_PARSERS)}.")
-        given = {key: value for key, value in given.items() if value is not None}
-        if "max_error" in given:
-            given.setdefault("precision", NARROW_FORMATS[-1])
-        return cls(**{key: _PARSERS[key](key, value) for key, value in given.items()})
+        parsed: dict[str, Any] = {}
+        for name, value in given.items():
+            if name not in DECLARED:
+                raise OptionError(f"Unknown option {name!r}. Choose from: {', '.join(DECLARED)}.")
+            try:
+                parsed |= {} if value is None else {name: DECLARED[name].kind.read(value)}
+            except WrongValueError as error:
+                raise OptionError(f"{flag_of(name)} {error}") from None
+        return cls(**parsed)
+
+    @property
+    def key(self) -> dict[str, str]:
+        """What tells this request from another in a cache, beside the model and its calls."""
+        return {n: repr(getattr(self, n)) for n, d in DECLARED.items() if d.bearing != Bearing.NONE}
+
+    @property
+    def cacheable(self) -> bool:
+        """Whether `key` says all that the module depends on. It cannot tell two functions apart."""
+        return not any(
+            callable(value := getattr(self, name)) or (value and each.bearing == Bearing.UNCACHED)
+            for name, each in DECLARED.items()
+        )
 
     @property
     def throughout(self) -> str:
@@ -111,99 +283,12 @@ class Options:
                 f"--precision {self.precision} needs an error to stay within. Add one, as in "
                 "--max-error 0.05, and real calls with --inputs."
             )
-        elif self.metric is not None:
-            raise OptionError("metric= needs a limit for it. Add one, as in max_error=0.01.")
+        elif self.metric != Options.metric:
+            raise OptionError("--metric needs a limit for it. Add one, as in --max-error 0.01.")
 
 
-def usual_name(value: Any) -> Any:
-    """Of a device, a precision or a search that goes by several."""
-    name = value.strip().lower() if isinstance(value, str) else value
-    return _ALSO_CALLED.get(name, name) if isinstance(name, str) else name
+DECLARED: dict[str, Declaration] = {f.name: f.metadata["declaration"] for f in fields(Options)}
 
 
-def _address(key: str, value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise values.wrong(key, value, "a scheduler's address, such as tcp://host:8786")
-    return value.strip()
-
-
-def _metric(key: str, value: Any) -> Any:
-    if not callable(value):
-        raise OptionError(f"metric= must be a function of (outputs, reference), not {value!r}.")
-    return value
-
-
-def _data(key: str, value: Any) -> Path | Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else values.path(key, value)
-
-
-def _calls(key: str, value: Any) -> tuple[Path | Mapping[str, Any], ...]:
-    calls = []
-    for item in [value] if _is_array(value) else values.many(value):
-        if not _is_array(item) and not isinstance(item, str | os.PathLike | Mapping):
-            raise values.wrong(
-                key, value, "a dict of arrays by name, a .npz file, or a list of those"
-            )
-        calls.append({sizes.ONLY_INPUT: item} if _is_array(item) else _data(key, item))
-    return tuple(calls)
-
-
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
-
-
-def _backends(key: str, value: Any) -> tuple[Any, ...] | None:
-    found: list[Any] = []
-    for item in values.many(value):
-        found += re.findall(r"[^,\s]+", item.lower()) if isinstance(item, str) else [item]
-    if not found:
-        raise values.wrong(key, value, "one or more names, such as tvm-tiled,onnxruntime")
-    return None if found == [ALL] else tuple(dict.fromkeys(found))
-
-
-def _levels(key: str, value: Any) -> str:
-    words = [
-        word
-        for item in values.many(value)
-        for word in re.findall(r"[^,\s]+", values.name(key, item))
-    ]
-    if not words:
-        raise values.wrong(key, value, "one or more levels, such as x86-64-v3,x86-64-v4")
-    return ",".join(dict.fromkeys(words))
-
-
-def _pins(key: str, value: Any) -> dict[str, str]:
-    pairs = values.pairs(key, value, "=", "GLOB=BACKEND")
-    return {glob: values.name(key, name) for glob, name in pairs}
-
-
-_PARSERS: dict[str, Any] = {
-    "backends": _backends,
-    "target": lambda key, value: values.name(key, usual_name(value)),
-    "input_shapes": sizes.input_shapes,
-    "dims": sizes.dims,
-    "inputs": _calls,
-    "fix": lambda key, value: dict(values.pairs(key, value, "=", "NAME=VALUE")),
-    "state": lambda key, value: {
-        output: str(name) for output, name in values.pairs(key, value, "=", "OUTPUT=INPUT")
-    },
-    "seed": values.whole,
-    "cpu": _levels,
-    "threads": lambda key, value: values.whole(key, value, least=1),
-    "search": lambda key, value: values.name(key, usual_name(value), SEARCHES),
-    "time_budget": values.seconds,
-    "tune_trials": values.whole,
-    "precision": lambda key, value: values.name(key, usual_name(value), PRECISIONS),
-    "max_error": values.real,
-    "metric": _metric,
-    "atol": values.real,
-    "rtol": values.real,
-    "pin": _pins,
-    "placement": _data,
-    "report": values.path,
-    "cache_dir": values.path,
-    "cluster": _address,
-    "dry_run": lambda key, value: bool(value),
-    "race": lambda key, value: bool(value),
-    "function": lambda key, value: str(value),
-}
+def flag_of(name: str) -> str:
+    return DECLARED[name].flag or f"--{name.replace('_', '-')}"

@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from collage.errors import OptionError
-from collage.settings.values import many, pairs, whole, wrong
+from collage.settings.values import WrongValueError, many, pairs, whole
 
 ONLY_INPUT = ""
 """In place of a name, where the user gave none since the model has one input."""
@@ -18,24 +16,24 @@ _LIKE_A_RANGE = re.compile(r".*(\.\.|…).*|\d+[-:,]\d[-:,/\d]*")
 _UNKNOWN = ("-1", "?", "none")
 
 
-def dims(key: str, value: Any) -> dict[str, int | range | str]:
+def dims(value: object) -> dict[str, int | range | str]:
     found: dict[str, int | range | str] = {}
-    for name, size in pairs(key, value, "=:", "NAME=SIZE, such as batch=1"):
+    for name, size in pairs(value, "=:", "NAME=SIZE, such as batch=1"):
         name = name.strip()
-        if (span := _range(key, f"{name}=", size)) is not None:
+        if (span := _range(f"{name}=", size)) is not None:
             found[name] = span
         elif isinstance(size, str) and not re.fullmatch(r"[-?\d.\s]*", size):
             found[name] = size.strip()
         else:
             try:
-                found[name] = whole(key, size)
-            except OptionError:
+                found[name] = whole(size)
+            except WrongValueError:
                 wanted = f"a whole number, or a range as in {name}=1..8"
-                raise wrong(key, f"{name}={size}", wanted) from None
+                raise WrongValueError(f"{name}={size}", wanted) from None
     return found
 
 
-def input_shapes(key: str, value: Any) -> dict[str, Shape]:
+def input_shapes(value: object) -> dict[str, Shape]:
     wanted = "NAME:[1,3,224,224] or NAME:1..4x3x224x224"
     if not isinstance(value, Mapping):
         items = many(value)
@@ -45,14 +43,14 @@ def input_shapes(key: str, value: Any) -> dict[str, Shape]:
         elif len(items) == 1 and re.fullmatch(r"[-\d\s[\]()xX×,./?+]+", str(items[0])):
             value = {ONLY_INPUT: items[0]}
     shapes = {}
-    for name, shape in pairs(key, value, ":=", wanted):
+    for name, shape in pairs(value, ":=", wanted):
         sizes, label = shape, f"{name}:" if name else ""
         if shape is None:
-            raise wrong(key, label, wanted)
+            raise WrongValueError(label, wanted)
         if isinstance(shape, str):
             text = re.sub(r"\s*(\.\.+|/|\+)\s*", r"\1", shape.strip("[]() "))
             sizes = [size for size in re.split(r"[xX×*,\s]+", text) if size]
-        shapes[name] = tuple(_size(key, size, f"{label}{shape}", wanted) for size in many(sizes))
+        shapes[name] = tuple(_size(size, f"{label}{shape}", wanted) for size in many(sizes))
     return shapes
 
 
@@ -68,22 +66,22 @@ def plainest(sizes: range) -> int | range:
     return sizes[0] if len(sizes) == 1 else range(sizes[0], sizes[-1] + 1, sizes.step)
 
 
-def _size(key: str, size: Any, shape: str, wanted: str) -> int | range | None:
+def _size(size: object, shape: str, wanted: str) -> int | range | None:
     if str(size).strip().lower() in _UNKNOWN:
         return None
-    if (span := _range(key, "", size)) is not None:
+    if (span := _range("", size)) is not None:
         return span
     try:
-        return whole(key, size)
-    except OptionError:
-        raise wrong(key, shape, f"whole numbers or ranges, as in {wanted}") from None
+        return whole(size)
+    except WrongValueError:
+        raise WrongValueError(shape, f"whole numbers or ranges, as in {wanted}") from None
 
 
-def _range(key: str, label: str, size: Any) -> int | range | None:
+def _range(label: str, size: object) -> int | range | None:
     """None if it is not meant as one."""
     if isinstance(size, range):
         if not size or size.step < 1 or size.start < 0:
-            raise wrong(key, f"{label}{size}", "a range that counts up from 0 or more")
+            raise WrongValueError(f"{label}{size}", "a range that counts up from 0 or more")
         return plainest(size)
     if isinstance(size, Iterable) and not isinstance(size, str) and len(ends := many(size)) > 1:
         text = ("..".join if len(ends) == 2 else ",".join)(map(str, ends))
@@ -96,8 +94,8 @@ def _range(key: str, label: str, size: Any) -> int | range | None:
     parts = _RANGE.fullmatch(text)
     if not parts or (low := int(parts[1])) > (high := int(parts[2])) or int(parts[3] or 1) < 1:
         example = f"{label}1..512, or {label}64..640/32 for multiples of 32"
-        raise wrong(key, label + text, f"a range with its least size first, as in {example}")
+        raise WrongValueError(label + text, f"a range with its least size first, as in {example}")
     step, offset = int(parts[3] or 1), int(parts[4] or 0)
     if not (sizes := range(low + (offset - low) % step, high + 1, step)):
-        raise wrong(key, label + text, f"a range that holds a multiple of {step}")
+        raise WrongValueError(label + text, f"a range that holds a multiple of {step}")
     return plainest(sizes)

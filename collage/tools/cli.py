@@ -8,7 +8,7 @@ import os
 import shlex
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,11 +17,12 @@ import collage
 from collage.errors import CollageError, OptionError, UsageError, first_line
 from collage.optimizer.report import terminal
 from collage.runtime.files import check_writable, destination, replacing
-from collage.settings.options import PRECISIONS, SEARCHES, Options
+from collage.settings.declaration import SWITCH
+from collage.settings.options import DECLARED, Options, flag_of
 from collage.workers import interrupts
 
 _INTERRUPTED, _TERMINATED = 130, 143
-_LISTS = ("backends", "dims", "input_shapes", "inputs", "pin", "fix", "state")
+_LISTS = [name for name, each in DECLARED.items() if each.kind.many]
 _ALSO_SPELLED = {"--dims": "--dim", "--input": "--inputs", "--shapes": "--input-shapes"}
 
 
@@ -285,68 +286,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _optimize_flags(add: Any) -> None:
-    many = {"nargs": "+", "action": "append"}
+def _optimize_flags(add: Callable[..., object]) -> None:
     add("model", nargs="?", metavar="MODEL", help="an ONNX file, or workload:NAME")
     add("-o", "--output", metavar="OUT.collage", help="or a folder (default: the model's stem)")
-    add("--backends", metavar="A,B", help="default: every usable one", **many)
-    add(
-        "--target", metavar="DEVICE", help="cpu or cuda (default: the backends', else a usable GPU)"
-    )
-    add(
-        "--input-shapes",
-        metavar="NAME:1x3x224x224",
-        help="an input's whole shape; a size may be a range",
-        **many,
-    )
-    add(
-        "--dim",
-        dest="dims",
-        metavar="NAME=SIZE",
-        help="128, 1..512, 64..640/32 or past+seq",
-        **many,
-    )
-    add(
-        "--inputs",
-        metavar="X.npz",
-        help="real calls, one a file, a folder of them, or a recording",
-        **many,
-    )
-    add("--fix", metavar="NAME=VALUE", help="make an input a constant, such as sr=16000", **many)
-    add(
-        "--state",
-        metavar="OUTPUT=INPUT",
-        help="what a stream keeps between calls (default: present*=past*)",
-        **many,
-    )
-    add("--seed", type=int, metavar="N", help="for generated data (default: 0)")
-    add(
-        "--cpu",
-        metavar="LEVEL",
-        help="build for a lower level, or for several: x86-64-v3,x86-64-v4",
-    )
-    add("--threads", type=int, metavar="N", help="default: every physical core")
-    add("--search", metavar="|".join(SEARCHES), help=f"default: {Options.search}")
-    add("--time-budget", metavar="SECONDS", help="for whole-module search (default: 60)")
-    add("--tune-trials", type=int, metavar="N", help="tvm-tuned's trials, over the whole model")
-    add(
-        "--max-error",
-        type=float,
-        metavar="E",
-        help="use narrow formats within this relative L2 error; needs 16 or more --inputs",
-    )
-    add(
-        "--precision",
-        metavar="|".join(PRECISIONS),
-        help="default: fp32. With --max-error, the narrowest allowed (default: any)",
-    )
-    add("--atol", type=float, metavar="X", help="absolute error allowed (default: 0)")
-    add("--rtol", type=float, metavar="X", help="relative error allowed (1e-4 in fp32)")
-    add("--pin", metavar="GLOB=BACKEND", help="force nodes onto a backend", **many)
-    add("--placement", type=_path, metavar="R.json", help="replay a report's placement")
-    add("--report", metavar="R.json", help="write the report here too")
-    add("--cache-dir", type=_path, metavar="DIR", help="default: ~/.cache/collage")
-    add("--cluster", metavar="ADDRESS", help="measure on the workers of this Dask scheduler")
     add("--config", type=_path, metavar="C.yaml", help="settings for the flags that are not given")
-    add("--no-race", dest="race", action="store_const", const=False, help="skip the verdict's race")
-    add("--dry-run", action="store_const", const=True, help="list the candidates; measure nothing")
+    for name, each in DECLARED.items():
+        how: dict[str, object] = {"metavar": each.kind.metavar}
+        if each.kind is SWITCH:
+            how = {"action": "store_const", "const": not getattr(Options, name)}
+        elif each.kind.many:
+            how |= {"nargs": "+", "action": "append"}
+        if each.flag != "":
+            add(flag_of(name), dest=name, help=each.help.replace("%", "%%"), **how)

@@ -1,6 +1,5 @@
 """The name of a part's module in the cache: a hash of all that decides what it computes."""
 
-import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,7 +27,7 @@ def of(
         _calls(graph),
         repr([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]),
         repr((fixed, torch.get_default_dtype())),
-        repr(dataclasses.replace(options, cache_dir=None, report=None)),
+        options.key,
         [text for text, _ in added],
         [torch.__version__, onnxscript.__version__, collage.__version__, _own_code()],
         torch.cuda.get_device_name(0) if options.target == "cuda" else host.model_name(),

@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode, YAMLError
 
 from collage.api.config.schema import ModelEntry, Settings
 from collage.errors import OptionError, first_line
-from collage.settings.options import ALL, Options
+from collage.settings.options import ALL, DECLARED, Options, flag_of
+from collage.settings.values import WrongValueError
 
-AXES = ("backends", "search", "threads", "precision", "max_error")
-"""The options that an experiment may give several values."""
+AXES = [name for name, each in DECLARED.items() if each.axis]
 
-_MAPPINGS = ("dims", "input_shapes", "pin", "fix", "state")
+_MAPPINGS = [name for name, value in vars(Options()).items() if isinstance(value, dict)]
 _LARGEST = 1 << 20  # bytes
 _NO_BREAK = re.compile(r"^[ \xa0]+|(?<=[:,-])\xa0+")  # as in text copied from a web page
 _SYNTAX = "Indent with spaces, and quote any text that starts with * or holds ': '."
@@ -38,11 +38,10 @@ class ConfigFile:
 
     def options(self, entry: ModelEntry | None = None) -> dict[str, Any]:
         """The keywords of `optimize` that are no axis, with a model's own settings on top."""
-        names = (field.name for field in fields(Options) if field.name not in (*AXES, "metric"))
-        found = {name: getattr(self.settings, name, None) for name in names}
-        if entry is not None:
-            found |= {key: found[key] | getattr(entry, key) for key in _MAPPINGS}
-            found["inputs"] = entry.inputs or found["inputs"]
+        found = {name: getattr(self.settings, name) for name in DECLARED if name not in AXES}
+        for name, shared in found.items():
+            own = getattr(entry, name, None)
+            found[name] = (shared or {}) | (own or {}) if name in _MAPPINGS else own or shared
         return found
 
     def axis(self, key: str, entry: ModelEntry | None = None) -> list[Any]:
@@ -81,7 +80,7 @@ def with_config(source: Any, model: Any, given: Mapping[str, Any]) -> dict[str, 
             raise file.error(
                 [key],
                 f"{key} has {len(others) + 1} values, and one optimization takes one. "
-                f"Choose with --{key.replace('_', '-')}, or try them all with: "
+                f"Choose with {flag_of(key)}, or try them all with: "
                 f"collage experiment {file.path}",
             )
     for key, value in given.items():
@@ -171,30 +170,23 @@ def _line(node: Any, location: Sequence[str | int]) -> int:
     return int(line) + 1
 
 
-def _nearest(word: Any, choices: Iterable[str], cutoff: float = 0.0) -> str | None:
-    return next(iter(difflib.get_close_matches(str(word).lower(), list(choices), 1, cutoff)), None)
-
-
 def _explain(fault: Any) -> str:
     location, kind, value = fault["loc"], fault["type"], fault["input"]
     keys = [step for step in location if isinstance(step, str)]
     if kind in ("extra_forbidden", "invalid_key"):
         key, inner = location[-1], len(location) > 1
-        if key == "metric":
-            return "a metric is a function, so give it in Python: collage.optimize(metric=...)."
         if inner and key in Settings.model_fields and key != "models":
             return f"{key!r} is for every model. Move it to the top level."
         known = (ModelEntry if inner else Settings).model_fields
-        return f"unknown key {key!r}. Did you mean {_nearest(key, known)!r}?"
+        nearest = difflib.get_close_matches(str(key).lower(), known, 1, 0)[0]
+        return f"unknown key {key!r}. Did you mean {nearest!r}?"
     if kind == "missing":
         return f"{keys[0]}: the key {keys[-1]!r} is missing."
     if kind == "value_error":
-        return f"{keys[0]}: {str(fault['ctx']['error']).rstrip('.')}."
+        error = fault["ctx"]["error"]
+        return f"{keys[0]}: " + (f"it {error}" if type(error) is WrongValueError else f"{error}.")
     if kind == "too_short":
         return f"{keys[0]}: the list is empty. Give a value, or drop the key."
     shown = {dict: "a mapping", list: "a list", type(None): "nothing"}.get(type(value))
     wanted = "it should be a path" if kind == "path_type" else fault["msg"].split(", unable")[0]
-    text = f"{keys[0]}: {re.sub('^Input', 'it', wanted)}, not {shown or repr(value)}."
-    choices = re.findall(r"'([^']+)'", wanted) if kind == "literal_error" and not shown else []
-    close = _nearest(value, choices, 0.6)
-    return f"{text} Did you mean {close!r}?" if close else text
+    return f"{keys[0]}: {re.sub('^Input', 'it', wanted)}, not {shown or repr(value)}."

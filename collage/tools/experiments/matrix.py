@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from collage.api.config.file import AXES, ConfigFile
-from collage.api.config.schema import ALL, ModelEntry
+from collage.api.config.schema import ModelEntry
 from collage.cache import digest
 from collage.optimizer import workloads
-from collage.settings.options import Options
+from collage.settings.declaration import Bearing
+from collage.settings.options import ALL, DECLARED, Options
 
-_OPTIMIZE_ONLY = ("placement", "report", "dry_run", "function", "race")
+_OPTIMIZE_ONLY = [name for name, each in DECLARED.items() if each.optimize_only]
+_ALWAYS_KEYED = {"target", "input_shapes", "dims", "seed", "cpu", "time_budget", "tune_trials"}
+_ALWAYS_KEYED |= {"atol", "rtol", "pin", "backends", "search", "threads", "precision"}
+"""Stored results have these in their keys. Any other option counts once it leaves its default."""
 _CACHE_ORDER = ("cold", "warm", "shared")
 
 
@@ -57,8 +61,12 @@ class Contest:
 
     def build_key(self, cell: Cell) -> str:
         """Equal for cells that ask for the same module, in whichever experiment."""
-        options = {k: v for k, v in cell.options.items() if k not in ("cache_dir", "inputs")}
-        options = {k: v for k, v in options.items() if v or k not in ("fix", "state")}
+        options = {
+            name: value
+            for name, value in cell.options.items()
+            if DECLARED[name].bearing != Bearing.NONE
+            and (name in _ALWAYS_KEYED or value not in (None, {}, getattr(Options, name, None)))
+        }
         options["backends"] = sorted(options["backends"] or ())
         if options["search"] == "op":
             del options["time_budget"]
@@ -71,7 +79,7 @@ def expand(file: ConfigFile) -> list[Contest]:
     if not settings.models:
         raise file.error((), "an experiment needs models. Add a line like 'models: model.onnx'.")
     for key in _OPTIMIZE_ONLY:
-        if getattr(settings, key):
+        if getattr(settings, key) not in (None, False, getattr(Options, key)):
             raise file.error([key], f"{key} is for a single optimization. Drop it here.")
     contests: list[Contest] = []
     for index, entry in enumerate(settings.models):
@@ -107,8 +115,7 @@ def _cells(file: ConfigFile, entry: ModelEntry, options: dict[str, Any]) -> list
         label = ", ".join(text for _, text in choice if text) or "Collage"
         cache = values.pop("cache")
         if values["max_error"] is None:
-            del values["max_error"]  # so that results from before there were budgets still count
-            values["precision"] = values["precision"] or Options.precision
+            values["precision"] = values["precision"] or Options().precision
         for build in range(file.settings.builds):
             seed = {"seed": options["seed"] + build}
             cells.append(Cell(label, options | values | seed, cache, build + 1))
@@ -126,8 +133,10 @@ def _labels(key: str, values: list[Any]) -> list[str]:
     if key == "max_error":
         return ["no budget" if value is None else f"error within {value:g}" for value in values]
     if key == "threads":
-        return [f"{count} thread{'s' * (count > 1)}" for count in values]
-    return [f"{value} cache" if key == "cache" else value for value in values]
+        return [f"{count or 'all'} thread{'s' * (count != 1)}" for count in values]
+    if key in ("search", "precision"):
+        return values
+    return [f"{value} cache" if key == "cache" else f"{key} {value}" for value in values]
 
 
 def _set_label(names: list[str], sets: list[list[str]]) -> str:
