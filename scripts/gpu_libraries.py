@@ -39,7 +39,7 @@ def _version(package: str) -> str:
 
 
 def _optimizer() -> str:
-    for name in ("cli", "driver", "config.file", "benchmark.gpu_peers"):
+    for name in ("tools.cli", "optimizer.driver", "api.config.file", "optimizer.rivals.gpu_peers"):
         importlib.import_module(f"collage.{name}")
     for entry in registry.BUILT_IN.values():
         entry.load()

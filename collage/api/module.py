@@ -52,12 +52,14 @@ def load(
     threads: int | None = None,
     fallback: bool = False,
     device: int = 0,
+    cuda_graphs: str = "auto",
 ) -> Module:
     """Open a saved module. It holds native code: load only files that you trust.
 
     `threads` defaults to the count that it was optimized for, or this machine's cores if fewer.
     With `fallback`, an engine runs the original graph where the module's kernels cannot run.
     `device` is the index of the GPU to run on.
+    `cuda_graphs` says when it may record them: "auto", "load", "always" or "never".
     """
     contents = forks.undisturbed(archive.read, Path(path).expanduser())
-    return Module(contents, threads, fallback=fallback, device=device)
+    return Module(contents, threads, fallback=fallback, device=device, cuda_graphs=cuda_graphs)

@@ -20,6 +20,8 @@ _DEVICES = {
     "cpu": "collage.runtime.cpu.device:CpuDevice",
     "cuda": "collage.runtime.cuda.device:CudaDevice",
 }
+CUDA_GRAPHS = ("auto", "load", "always", "never")
+"""When a module may record them."""
 _NOT_EXECUTABLE = ("failed to map segment", "Operation not permitted", "Permission denied")
 
 
@@ -31,8 +33,12 @@ class Device(ABC):
     is_host: ClassVar[bool] = False
     """Whether its memory is the process's own. Then callers run at once, and a fork inherits it."""
 
-    def __init__(self, threads: int, index: int = 0, shared: bool = False) -> None:
-        self.threads, self.index = threads, index
+    def __init__(
+        self, threads: int, index: int = 0, shared: bool = False, cuda_graphs: str = "always"
+    ) -> None:
+        self.threads, self.index, self.cuda_graphs = threads, index, cuda_graphs
+        self.held: dict[Any, Any] = {}
+        """What the module has in this device's memory already, for any program or stream."""
         self.shared = shared
         """Whether other callers may want the cores. A candidate is measured with none."""
         self.turn = forks.Lock()

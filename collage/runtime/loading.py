@@ -46,7 +46,7 @@ class BaseLoaded(ABC):
     ) -> None:
         """`shared` has the externals that are loaded already, by symbol."""
         load_runtime()
-        self.device = device
+        self.device, device.held = device, held
         with device.selected():
             new = [weight for weight in program.weights if weight not in held]
             packed = (weight.pack(weights[weight.source]) for weight in new)
@@ -127,7 +127,7 @@ class Loaded(BaseLoaded):
     def _on_another_stream(self) -> "Loaded":
         """Kernels' scratch memory and libraries' handles belong to a stream. Weights do not."""
         (weights, held, admission), first = self._sources, self.device
-        device = type(first)(first.threads, first.index, first.shared)
+        device = type(first)(first.threads, first.index, first.shared, first.cuda_graphs)
         return Loaded(self.code.program, weights, device, held, admission, self._shared)
 
     def _load_library(self) -> Any:

@@ -5,7 +5,7 @@ import functools
 import operator
 import os
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -23,7 +23,7 @@ from collage.errors import (
 )
 from collage.runtime import forks, host
 from collage.runtime.context import Context
-from collage.runtime.device import device_class
+from collage.runtime.device import CUDA_GRAPHS, device_class
 from collage.runtime.format import archive
 from collage.runtime.inputs import InputChecker, sizes_of
 from collage.runtime.loading import BaseLoaded, Held, Loaded
@@ -51,9 +51,13 @@ class RuntimeModule:
         start: bool = True,
         fallback: bool = False,
         device: int = 0,
+        cuda_graphs: str = "auto",
     ) -> None:
         """Without `start` it is loaded by its first call, and can be saved where it cannot run."""
         self.contents, self._index = contents, _device_index(device, contents.target)
+        if cuda_graphs not in CUDA_GRAPHS:
+            raise OptionError(f"cuda_graphs must be one of {CUDA_GRAPHS}, not {cuda_graphs!r}.")
+        self._cuda_graphs = cuda_graphs
         usual = min(contents.threads, host.cores())
         self.threads = usual if threads is None else host.thread_count(threads)
         specs, levels, kind = contents.inputs, contents.levels, device_class(contents.target)
@@ -179,6 +183,25 @@ class RuntimeModule:
                 array[...] = made
         return outputs | dict(into)
 
+    def warm_up(self, calls: Iterable[Mapping[str, Any]], callers: int = 1) -> None:
+        """Make these calls now, so that later ones of their sizes find everything set up.
+
+        On a GPU that records their CUDA graphs, on a stream for each of `callers`.
+        """
+        if isinstance(calls, Mapping) or not isinstance(callers, int) or callers < 1:
+            raise InputError("Give a list of calls and 1 or more callers: warm_up([feed], 4).")
+        admitted: dict[Any, list[tuple[Arrays, Sizes]]] = {}
+        for inputs in calls:
+            self.run(inputs)
+            if not device_class(self.target).is_host:
+                with contextlib.suppress(RangeError):  # an engine has run it
+                    route, own = self.routed(inputs)
+                    checked, sizes = self._admit(route, own)
+                    pool = route.pools[route.number(sizes)]
+                    admitted.setdefault(pool, []).append((checked, sizes))
+        for each, own_calls in admitted.items():
+            forks.call(each.warm_up, own_calls, callers)
+
     def stream(self, last: bool = False) -> Stream:
         """One conversation or recording, which keeps the model's state from call to call.
 
@@ -269,8 +292,6 @@ class RuntimeModule:
             return
         forks.abandon(self._loaded, self._pools, self._held)
         self._earlier_calls += sum(pool.served for pool in self._pools)
-        if not all(loaded.device.is_host for loaded in self._loaded):
-            self._held = {}
         self._loaded, self._pools, self._offers = [], [], []
         for route in self._routes:
             route.pools, route.offers = [], []
@@ -291,6 +312,8 @@ class RuntimeModule:
             cases = [route.branch.when for route in self._routes]
             due = [route for at, route in enumerate(self._routes) if cases[at] not in cases[:at]]
             used = {name for r in due for program in r.branch.programs for name in program.sources}
+            if not device_class(contents.target).is_host:
+                self._held = {}  # a fork, or a load that failed, has lost that memory
             for name in () if self._held else contents.weights.keys() - used:
                 contents.weights[name]  # reading it checks it, so that damage shows now
             self._load_routes(due)
@@ -316,7 +339,8 @@ class RuntimeModule:
 
     def _load_one(self, route: Route, number: int) -> BaseLoaded:
         contents, branch = self.contents, route.branch
-        device = device_class(contents.target)(self.threads, self._index, shared=True)
+        kind = device_class(contents.target)
+        device = kind(self.threads, self._index, shared=True, cuda_graphs=self._cuda_graphs)
         if not isinstance(program := branch.programs[number], Program):
             from collage.runtime.format.version1.loading import VmLoaded
 

@@ -56,7 +56,10 @@ def module(
 
 def call(module: Module, tensors: Sequence[Any]) -> list[Any]:
     specs = module.contents.program.inputs
-    results = module.run({spec.name: tensors[_position(spec.name)].detach() for spec in specs})
+    feed = {spec.name: tensors[_position(spec.name)].detach() for spec in specs}
+    # In the order of PyTorch's own stream, so that the host goes on as it does in eager mode.
+    stream = torch.cuda.current_stream(0) if module.target == "cuda" else None
+    results = module.run(feed, cuda_stream=stream)
     return [torch.from_dlpack(result) for result in results.values()]
 
 

@@ -17,8 +17,10 @@ from collage.runtime.packing import Weight
 class CpuDevice(Device):
     dlpack_type, alignment, is_host = 1, ALIGNMENT, True
 
-    def __init__(self, threads: int, index: int = 0, shared: bool = False) -> None:
-        super().__init__(threads, index, shared)
+    def __init__(
+        self, threads: int, index: int = 0, shared: bool = False, cuda_graphs: str = "never"
+    ) -> None:
+        super().__init__(threads, index, shared, cuda_graphs)
         self.adopted: list[np.ndarray] = []
         """The memory in which externals keep their packed weights, for the timer to evict."""
 

@@ -182,15 +182,23 @@ def gpu(index: int = 0) -> Gpu:
 
 @contextlib.contextmanager
 def selected(index: int) -> Iterator[None]:
-    """Make a GPU this thread's current one, and afterwards put the caller's back."""
-    api, before = cudart(), c_int()
-    api.cudaGetDevice(ctypes.byref(before))
-    api.cudaSetDevice(index)
+    """Make a GPU this thread's current one, and afterwards put the caller's context back.
+
+    A thread with none counts as on GPU 0, and `cudaSetDevice(0)` would make a context there.
+    """
+    driver, before = _driver(), c_void_p()
+    driver.cuCtxGetCurrent(ctypes.byref(before))
+    cudart().cudaSetDevice(index)
     try:
         yield
     finally:
-        if before.value != index:
-            api.cudaSetDevice(before.value)
+        driver.cuCtxSetCurrent(before)
+
+
+def current() -> int:
+    """The index of this thread's GPU."""
+    cudart().cudaGetDevice(ctypes.byref(index := c_int()))
+    return index.value
 
 
 def require(*probes: Callable[[], Any]) -> list[Any]:
@@ -214,6 +222,7 @@ def load_tvm_runtime() -> ctypes.CDLL:
     return ctypes.CDLL(str(library_folder() / "libtvm_runtime_cuda.so"))
 
 
+@functools.cache
 def _driver() -> ctypes.CDLL:
     try:
         driver = ctypes.CDLL("libcuda.so.1")

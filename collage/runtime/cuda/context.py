@@ -91,8 +91,11 @@ class CudaContext(Context):
         self._block, self._unrecorded = Growing(device.memory), device.kept
         self._recorded, self._counts = Recent(MOST_GRAPHS), Recent(_SIZES_COUNTED)
         self._last: _Bound | None = None
+        self._launched: Hashable = None
+        """The last size that ran with no graph."""
         device.workspace(0)
-        if not any(spec.symbolic for spec in (*program.inputs, *program.outputs)):
+        fixed = not any(spec.symbolic for spec in (*program.inputs, *program.outputs))
+        if fixed and device.memory.may_record:
             bound = self._find({})
             for address, size in bound.spans:  # it warms up on these, and 0 is inside every table
                 device.memory.api.cudaMemsetAsync(address, 0, size, device.stream)
@@ -114,8 +117,8 @@ class CudaContext(Context):
                     place.value = inputs[spec.name]
                 else:
                     copies.append((place, inputs[spec.name]))
-            if not self.captured:  # a library's state must not change under an earlier call
-                device.memory.settle()
+            if not self.captured and bound.key != self._launched:
+                device.memory.settle()  # a library's state must not change under an earlier call
             device.transfers.fill(copies)
             names = (spec.name for spec in self.program.outputs)
             results = dict(zip(names, self._enqueue(bound), strict=True))
@@ -123,6 +126,12 @@ class CudaContext(Context):
             read = device.transfers.read(tensors, caller, on_device, wait=device.has_flags)
             device.check_flags()
             return {n: read[n] if n in read else copy.deepcopy(x.value) for n, x in results.items()}
+
+    def record_last(self) -> None:
+        """Make a graph of the last call now, if it has none and one may be made."""
+        if self._last and not self._last.replay and self.device.memory.may_record:
+            with self.device.selected():
+                self._record(self._last)
 
     def time(self, cold: bool) -> float:
         """As a size that keeps coming is served."""
@@ -141,8 +150,9 @@ class CudaContext(Context):
     def _enqueue(self, bound: _Bound) -> Any:
         if bound.replay:
             return bound.replay()
-        if self._is_due(bound.key):
+        if self._is_due(bound.key) and self.device.memory.may_record:
             return self._record(bound).results
+        self._launched = bound.key
         return self.device.launch(bound.launch)
 
     def _find(self, sizes: Sizes) -> _Bound:

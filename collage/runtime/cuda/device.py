@@ -5,7 +5,8 @@ import ctypes
 import functools
 import platform
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,9 @@ HOST_CODE = "host.so"
 """A kernel library is a zip of this, and of one serialized TVM CUDA module for each kernel."""
 
 _Allocator = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_uint64)
+_retired = deque[Any]()
+"""Kernels that nothing uses any more. They wait for the next load, which puts its thread's GPU
+back afterwards: TVM selects their GPU on whichever thread unloads them."""
 
 
 class CudaDevice(Device):
@@ -37,10 +41,12 @@ class CudaDevice(Device):
 
     dlpack_type, alignment = DLPACK_CUDA, ALIGNMENT
 
-    def __init__(self, threads: int, index: int = 0, shared: bool = False) -> None:
-        super().__init__(threads, index, shared)
+    def __init__(
+        self, threads: int, index: int = 0, shared: bool = False, cuda_graphs: str = "always"
+    ) -> None:
+        super().__init__(threads, index, shared, cuda_graphs)
         cuda_api.load_tvm_runtime()
-        self.memory = Memory(index)
+        self.memory = Memory(index, cuda_graphs)
         self.sizes: dict[str, int] = {}
         """The symbols' values on this call."""
         self.stream, self.transfers = self.memory.stream, Transfers(self.memory)
@@ -68,13 +74,16 @@ class CudaDevice(Device):
 
     def load_library(self, path: Path) -> Any:
         load_kernels = tvm_ffi.get_global_func("ffi.Module.load_from_bytes.cuda")
+        with self.selected():
+            _retired.clear()
         with zipfile.ZipFile(path) as parts:
             host = path.with_name(HOST_CODE)
             host.write_bytes(parts.read(HOST_CODE))
             library = tvm_ffi.load_module(str(host), keep_module_alive=False)
             for name in parts.namelist():
                 if name != HOST_CODE:
-                    library.import_module(load_kernels(parts.read(name)))
+                    kernels = self.memory.own(load_kernels(parts.read(name)), _retired.append)
+                    library.import_module(kernels)
         self._allocator = _Allocator(functools.partial(_scratch, self.memory, self._refused))
         library["collage_start"](ctypes.cast(self._allocator, ctypes.c_void_p).value)
         return library
@@ -90,6 +99,13 @@ class CudaDevice(Device):
             tensors.append(memory.tensor(address, weight.shape, weight.dtype))
             address += aligned(weight.nbytes)
         return tensors
+
+    def constants(self, key: Hashable, make: Callable[[], Arrays]) -> dict[str, int]:
+        """The addresses of arrays that a library call lays out for itself, uploaded once."""
+        if key not in self.held:
+            addresses = {role: self.memory.upload(array) for role, array in make().items()}
+            self.held[key] = addresses, self.memory  # which owns them
+        return dict(self.held[key][0])
 
     def view(self, address: int, shape: tuple[int, ...], dtype: str) -> Any:
         return self.memory.tensor(address, shape, dtype)

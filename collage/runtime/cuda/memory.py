@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from collage.errors import CollageError, DeviceError
-from collage.runtime.cuda.api import cudart, selected
+from collage.runtime.cuda import recording
+from collage.runtime.cuda.api import cudart, current, selected
 from collage.runtime.ffi import tvm_ffi
 
 DLPACK_CUDA = 2
@@ -18,6 +19,8 @@ ALIGNMENT = 256  # what cudaMalloc gives, and what TensorRT and cuBLASLt assume
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
 DEFAULT_STREAM = 1  # cudaStreamLegacy
 _NON_BLOCKING, _NO_TIMING = 1, 2
+
+_Release = tuple[int, Callable[[Any], Any], Any]
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -53,15 +56,16 @@ _FREE = ctypes.cast(_libc.free, c_void_p).value
 
 
 class Owner:
-    """Releases its handles, the last first, when it is dropped."""
+    """Releases its handles, the last first, when it is dropped, which may be on any thread."""
 
     def __init__(self) -> None:
-        self._releases: list[tuple[Callable[[Any], Any], Any]] = []
+        self._releases: list[_Release] = []
         # At exit the driver frees everything, and may be gone before we are.
         weakref.finalize(self, _release, self._releases).atexit = False
 
     def own(self, handle: Any, release: Callable[[Any], Any]) -> Any:
-        self._releases.append((release, handle))
+        """The handle's GPU is the current one now, and is selected again to release it."""
+        self._releases.append((current(), release, handle))
         return handle
 
     def release(self) -> None:
@@ -71,16 +75,21 @@ class Owner:
 class Memory(Owner):
     """All that it hands out keeps its address until it is dropped, as a CUDA graph requires."""
 
-    def __init__(self, index: int = 0) -> None:
+    def __init__(self, index: int = 0, cuda_graphs: str = "always") -> None:
         super().__init__()
-        self.api, self.index = cudart(), index
+        self.api, self.index, self._cuda_graphs = cudart(), index, cuda_graphs
         self.capture_failed = self._handed_over = False
         self._event = 0
         with selected(index):
             self.stream = self.api.create("cudaStreamCreateWithFlags", _NON_BLOCKING)
-        self.own(self.stream, self.api.cudaStreamDestroy)
+            self.own(self.stream, self.api.cudaStreamDestroy)
         self.graphs: weakref.WeakSet[Owner] = weakref.WeakSet()
         """Whatever holds a graph that was recorded on this stream."""
+
+    @property
+    def may_record(self) -> bool:
+        """Whether this thread may record a CUDA graph just now."""
+        return recording.is_allowed(self._cuda_graphs)
 
     def allocate(self, size: int) -> int:
         with selected(self.index):
@@ -123,7 +132,7 @@ class Memory(Owner):
     def is_idle(self) -> bool:
         """Whether every call that was handed over has ended."""
         if self._handed_over:
-            with contextlib.suppress(DeviceError):  # "not ready"
+            with selected(self.index), contextlib.suppress(DeviceError):  # "not ready"
                 self.api.cudaStreamQuery(self.stream)
                 self._handed_over = False
         return not self._handed_over
@@ -131,7 +140,8 @@ class Memory(Owner):
     def settle(self) -> None:
         """Wait, if a call that was handed over is still running."""
         if not self.is_idle():
-            self.wait()
+            with selected(self.index):
+                self.wait()
 
     def tensor(self, address: int, shape: Sequence[int], dtype: str) -> Any:
         """A tensor over memory that it does not own."""
@@ -149,7 +159,10 @@ class Memory(Owner):
 
 
 class Growing(Owner):
-    """A block that moves when it has to grow. Every graph that may point into it goes first."""
+    """A block that moves when it has to grow. Every graph that may point into it goes first.
+
+    But where they could not be recorded again, the graphs stay, and so does their old block.
+    """
 
     def __init__(self, memory: Memory) -> None:
         super().__init__()
@@ -160,7 +173,7 @@ class Growing(Owner):
         """Its address, once it has this many bytes. If it moves, its contents are lost."""
         if size > self._size:
             api, roomy = self._memory.api, max(size, 2 * self._size)
-            if self._size:
+            if self._size and (self._memory.may_record or not self._memory.graphs):
                 self._memory.wait()
                 for holder in (*self._memory.graphs, self):
                     holder.release()
@@ -202,8 +215,9 @@ def narrowed(array: np.ndarray, dtype: str) -> np.ndarray:
     return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.uint16)
 
 
-def _release(releases: list[tuple[Callable[[Any], Any], Any]]) -> None:
+def _release(releases: list[_Release]) -> None:
     while releases:
-        release, handle = releases.pop()
+        index, release, handle = releases.pop()
         with contextlib.suppress(CollageError, RuntimeError):  # the device may have been lost
-            release(handle)
+            with selected(index):
+                release(handle)

@@ -4,11 +4,12 @@ import contextlib
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from collage.errors import CollageError, DeviceError, first_line
 from collage.runtime.context import Context
+from collage.runtime.cuda import recording
 from collage.runtime.cuda.caller import Caller
 from collage.runtime.cuda.context import CudaContext
 from collage.runtime.pool import ContextPool
@@ -26,12 +27,14 @@ class CudaPool(ContextPool):
 
     def __init__(self, make: Callable[[], Context], shared: bool) -> None:
         """Unless the program can be `shared` among streams, callers take turns."""
-        super().__init__(make, MOST_STREAMS if shared else 1)
+        with recording.invited():
+            super().__init__(make, MOST_STREAMS if shared else 1)
         assert isinstance(self.first, CudaContext)
         self._index = self.first.device.index
         self._unused: dict[CudaContext, Hashable] = {self.first: None}
         """The free contexts, the longest free first, each with the key of its last caller."""
         self._changed, self._making = threading.Condition(), threading.Lock()
+        self._warming = threading.Lock()
         weakref.finalize(self, _finish, self._unused).atexit = False
 
     def serve(
@@ -49,6 +52,25 @@ class CudaPool(ContextPool):
                 self._unused[context] = caller.key
                 self._changed.notify_all()
         return outputs
+
+    def warm_up(self, calls: Sequence[tuple[Arrays, Sizes]], callers: int) -> None:
+        """Give this many contexts a graph of each call."""
+        taken: list[CudaContext] = []
+        try:
+            with self._warming, recording.invited():
+                while len(taken) < min(callers, self._most):
+                    if (context := self._borrow(None) or self._grow()) is None:
+                        continue
+                    taken.append(context)
+                    for call in calls:  # first, since memory that grows takes the graphs with it
+                        context.serve(*call)
+                    for call in calls:
+                        context.serve(*call)
+                        context.record_last()
+        finally:
+            with self._changed:
+                self._unused.update(dict.fromkeys(taken))
+                self._changed.notify_all()
 
     def _borrow(self, key: Hashable) -> CudaContext | None:
         """None if this caller is to make one."""

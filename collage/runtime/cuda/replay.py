@@ -49,7 +49,7 @@ class Replay(Owner):
             return self.results
         self._launch()
         self._calls_left -= 1
-        if not self._calls_left:  # what spoiled the capture, such as another thread, may be over
+        if self._calls_left <= 0 and self._memory.may_record:  # what spoiled it may be over
             self._patience = self._calls_left = 2 * self._patience
             self._try_capture()
         return self.results

@@ -148,10 +148,10 @@ def load(blob: bytes, weights: Weights, device: CudaDevice) -> Callable[..., Non
     handle = device.handle("cublas", lambda: api.create("cublasLtCreate"), api.cublasLtDestroy)
     plan = functools.partial(_plan, handle, device.stream)
     description = cuda_plans.read(blob)
-    fixed = {
-        role: device.memory.upload(_stack(recipes, weights))
-        for role, recipes in description.pop("stacks", {}).items()
-    }
+    stacks = description.pop("stacks", {})
+    fixed = device.constants(
+        repr(stacks), lambda: {role: _stack(recipes, weights) for role, recipes in stacks.items()}
+    )
     return functools.partial(cuda_plans.planned(device, description, plan), fixed)
 
 

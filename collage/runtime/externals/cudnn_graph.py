@@ -118,10 +118,11 @@ def load(blob: bytes, weights: Weights, device: CudaDevice) -> Callable[..., Non
     cudnn, description = library(), cuda_plans.read(blob)
     handle = device.handle("cudnn graph", cudnn.create_handle, cudnn.destroy_handle)
     cudnn.set_stream(handle, device.stream)
-    fixed = {
-        role: device.memory.upload(_constant(role, recipe, weights, description))
-        for role, recipe in description.pop("constants").items()
-    }
+    recipes = description.pop("constants")
+    fixed = device.constants(
+        repr([recipes, description["dtype"], *(description["tensors"][role] for role in recipes)]),
+        lambda: {role: _constant(role, r, weights, description) for role, r in recipes.items()},
+    )
     layers = cudnn_layers.handle_of(device) if any(description["afterwards"].values()) else 0
     call = cuda_plans.planned(device, description, functools.partial(_plan, handle, layers))
     return functools.partial(call, fixed)

@@ -78,6 +78,9 @@ CUresult cuGetProcAddress_v2(const char* name, void** function, int, cuuint64_t,
   *function = strcmp(name, "cuInit") ? nullptr : (void*)+[](unsigned) { return CUDA_ERROR_NO_DEVICE; };
   return CUDA_SUCCESS;
 }
+int* standin_context();
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = CUcontext(*standin_context() + 1L), CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) { return *standin_context() = long(context) - 1, CUDA_SUCCESS; }
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {

@@ -34,8 +34,15 @@ std::set<cudaGraphExec_t> graphs;
 std::map<std::string, long> counts;
 CUstream_st default_stream;  // only a caller gives it work
 cudaError_t sticky = cudaSuccess;
-thread_local int current = 0;
+thread_local int bound = -1;  // the GPU whose context this thread has, if any
 #define LOCK std::lock_guard<std::recursive_mutex> lock(mutex)
+
+// For a call that needs a context. A thread that has none is given GPU 0's.
+int Current() {
+  LOCK;
+  if (bound < 0) bound = 0;
+  return counts["uses of GPU " + std::to_string(bound)]++, bound;
+}
 
 bool Within(const std::map<const char*, size_t>& blocks, const void* address, size_t size) {
   auto after = blocks.upper_bound(static_cast<const char*>(address));
@@ -75,6 +82,7 @@ void standin_set(const char* name, long value) { LOCK; counts[name] = value; }
 void standin_add(const char* name, long value) { LOCK; counts[name] += value; }
 int standin_capturing(cudaStream_t stream) { LOCK; return stream->capture != nullptr; }
 void standin_spoil(cudaStream_t stream) { LOCK; stream->spoiled = true; }
+int* standin_context() { return &bound; }
 void standin_fault() { sticky = cudaErrorIllegalAddress; }
 void standin_recover() { sticky = cudaSuccess; }
 int standin_on_device(const void* address, unsigned long size) { LOCK; return Within(device, address, size); }
@@ -83,7 +91,7 @@ void StandinEnqueue(void* handle, Work work) {
   LOCK;
   if (!Known(static_cast<cudaStream_t>(handle))) return standin_fault();  // such as 0: none was set
   auto stream = Named(static_cast<cudaStream_t>(handle));
-  counts["on the wrong GPU"] += stream->gpu != current;
+  counts["on the wrong GPU"] += stream->gpu != Current();
   if (stream->capture) return stream->capture->nodes.push_back(work);
   counts["launches"]++;
   stream->queue.push_back(work);
@@ -96,11 +104,12 @@ cudaError_t cudaMalloc(void** address, size_t size) {
   size_t padded = size / 256 * 256 + 256 + kFence;
   *address = memset(aligned_alloc(256, padded), 0xFF, padded);  // NaN, until written
   device[static_cast<char*>(*address)] = size;
-  counts["allocations"]++, counts["allocations on GPU " + std::to_string(current)]++, counts["bytes"] += size;
+  counts["allocations"]++, counts["allocations on GPU " + std::to_string(Current())]++, counts["bytes"] += size;
   return sticky;
 }
 cudaError_t cudaFree(void* address) {
   LOCK;
+  Current();
   // The bytes are never reused, so queued work stays harmless, and a later use of them is seen.
   if (auto block = device.find(static_cast<char*>(address)); block != device.end()) {
     counts["bytes"] -= block->second;
@@ -111,6 +120,7 @@ cudaError_t cudaFree(void* address) {
 }
 cudaError_t cudaMallocHost(void** address, size_t size) {
   LOCK;
+  Current();
   pinned[static_cast<char*>(*address = calloc(1, size))] = size;
   counts["pinned allocations"]++, counts["pinned bytes"] += size;
   return cudaSuccess;
@@ -121,6 +131,7 @@ cudaError_t cudaHostGetFlags(unsigned* flags, void* address) {
 }
 cudaError_t cudaFreeHost(void* address) {
   LOCK;
+  Current();
   counts["pinned bytes"] -= pinned[static_cast<char*>(address)];
   pinned.erase(static_cast<char*>(address));
   return cudaSuccess;
@@ -161,19 +172,19 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t strea
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
   LOCK;
   streams.insert(*stream = new CUstream_st);
-  (*stream)->gpu = current, counts["streams"]++;
+  (*stream)->gpu = Current(), counts["streams"]++;
   return sticky;
 }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   LOCK;
-  counts["streams"] -= streams.erase(stream);  // it stays, since another may wait for its work
+  Current(), counts["streams"] -= streams.erase(stream);  // it stays, since another may wait for its work
   return cudaSuccess;
 }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return standin_add("synchronizations", 1), Drain(Named(stream)); }
-cudaError_t cudaStreamQuery(cudaStream_t stream) { LOCK; return stream->queue.empty() ? sticky : cudaErrorNotReady; }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return Current(), standin_add("synchronizations", 1), Drain(Named(stream)); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) { LOCK; return Current(), stream->queue.empty() ? sticky : cudaErrorNotReady; }
 cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* gpu) {
   if (!Known(stream)) return cudaErrorInvalidResourceHandle;
-  return *gpu = stream == cudaStreamLegacy ? current : stream->gpu, sticky;
+  return *gpu = stream == cudaStreamLegacy ? Current() : stream->gpu, sticky;
 }
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   if (!Known(stream)) return cudaErrorInvalidResourceHandle;
@@ -206,7 +217,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* made, cudaGraph_t graph, unsig
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
   LOCK;
   if (!graphs.count(graph)) return cudaErrorInvalidValue;
-  counts["graph launches"]++, counts["on the wrong GPU"] += stream->gpu != current;
+  counts["graph launches"]++, counts["on the wrong GPU"] += stream->gpu != Current();
   stream->queue.push_back([] { standin_add("ticks", 5000); });
   stream->queue.insert(stream->queue.end(), graph->nodes.begin(), graph->nodes.end());
   return sticky;
@@ -214,7 +225,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { delete graph; return cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
   LOCK;
-  counts["graphs"] -= graphs.erase(graph);
+  Current(), counts["graphs"] -= graphs.erase(graph);
   graph->nodes.clear();  // its address is never reused, so that a later launch is seen
   return cudaSuccess;
 }
@@ -258,11 +269,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
 }
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { *free = *total = 1 << 30; return cudaSuccess; }
 cudaError_t cudaGetDeviceCount(int* count) { LOCK; *count = 1 + counts["more GPUs"]; return cudaSuccess; }
-cudaError_t cudaGetDevice(int* ordinal) { *ordinal = current; return cudaSuccess; }
+cudaError_t cudaGetDevice(int* ordinal) { *ordinal = bound < 0 ? 0 : bound; return cudaSuccess; }
 cudaError_t cudaSetDevice(int ordinal) {
   LOCK;
   if (ordinal > counts["more GPUs"]) return cudaErrorInvalidDevice;
-  return current = ordinal, cudaSuccess;
+  return bound = ordinal, Current(), cudaSuccess;
 }
 cudaError_t cudaGetLastError() { return sticky; }
 cudaError_t cudaPeekAtLastError() { return sticky; }
