@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from collage.graph import layout, narrowing, observers, state
-from collage.graph.intervals import Intervals
+from collage.graph.intervals import Interval, Intervals
 from collage.graph.model import Model
 from collage.graph.sizes import Dim, Symbol, from_expression
 from collage.runtime.packing import Weight
@@ -108,6 +108,11 @@ class Graph:
     def observed(self) -> frozenset[str]:
         """The values whose NaNs and infinities must be exactly the reference's."""
         return observers.observed(self.model, self.intervals)
+
+    @cached_property
+    def escapes(self) -> dict[str, Interval]:
+        """The values that may not be finite even if all that their nodes read is."""
+        return Intervals(self.model, self.tables, finite=True).escapes
 
     @cached_property
     def activations(self) -> frozenset[str]:

@@ -68,17 +68,31 @@ def hull(parts: Iterable[Interval]) -> Interval:
 class Intervals:
     """`tables` has the size of the table that an input indexes, where each call is checked."""
 
-    def __init__(self, model: Model, tables: Mapping[str, int]) -> None:
+    def __init__(self, model: Model, tables: Mapping[str, int], finite: bool = False) -> None:
+        """With `finite`, every node is taken to read finite values, but for constants."""
         self._model = model
+        self.escapes: dict[str, Interval] = {}
+        """With `finite`, the results that may not be so themselves, and their bounds."""
         self._known = {
             name: _clipped(Interval(-size, size - 1), numbers_of(model.spec(name).dtype))
             for name, size in tables.items()
         }
         self._makers = {name: node for node in model.nodes for name in node.output}
+        for name in model.inputs if finite else ():
+            self._take_as_finite(name)
         for node in model.nodes:
             for position, name in enumerate(node.output):
                 if name:
-                    self._known[name] = self._result(node, position)
+                    self._known[name] = found = self._result(node, position)
+                    if finite and self._take_as_finite(name):
+                        self.escapes[name] = found
+
+    def _take_as_finite(self, name: str) -> bool:
+        """Says whether it was not."""
+        found, whole = self[name], numbers_of(self._model.spec(name).dtype)
+        if changes := whole.finite and not found.finite:
+            self._known[name] = replace(_clipped(found, whole), nan=False)
+        return changes
 
     def __getitem__(self, name: str) -> Interval:
         if name not in self._known:
