@@ -1,4 +1,4 @@
-"""GPU modules that release 0.1.0 saved, over the stand-ins."""
+"""GPU modules that earlier releases saved, over the stand-ins."""
 
 import json
 import platform
@@ -12,7 +12,8 @@ import collage
 ort = pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="they hold x86-64 code")
 FILES = Path(__file__).parents[1] / "released" / "files"
-each = pytest.mark.parametrize(("name", "batches"), [("fixed", [2]), ("ranges", [1, 8, 3])])
+BATCHES = {"cuda-fixed": [2], "cuda-ranges": [1, 8, 3], "format2/cuda-ranges": [1, 8, 3]}
+each = pytest.mark.parametrize(("name", "batches"), BATCHES.items())
 
 
 def check(module, batches):
@@ -27,7 +28,7 @@ def check(module, batches):
 @each
 @pytest.mark.standins
 def test_it_gives_the_right_answers_and_again_once_saved(name, batches, tmp_path):
-    module = collage.load(FILES / f"cuda-{name}.collage")
+    module = collage.load(FILES / f"{name}.collage")
     module.save(tmp_path / "again.collage")
     for loaded in (module, collage.load(tmp_path / "again.collage")):
         check(loaded, batches * 3)  # launched, recorded and replayed
@@ -39,7 +40,7 @@ def test_it_gives_the_right_answers_and_again_once_saved(name, batches, tmp_path
 def test_benchmark_profiles_each_group(name, batches):
     from gpu_support import python
 
-    path = FILES / f"cuda-{name}.collage"
+    path = FILES / f"{name}.collage"
     done = python("-m", "collage", "benchmark", path, "--profile", "--rounds", 1, "--json")
     assert done.returncode == 0, done.stderr
     steps = json.loads(done.stdout)["profile"]["steps"]
@@ -51,4 +52,4 @@ def test_benchmark_profiles_each_group(name, batches):
 @pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this machine has a GPU")
 def test_an_engine_serves_it_where_it_cannot_run(name, batches):
     with pytest.warns(UserWarning, match="cannot run here"):
-        check(collage.load(FILES / f"cuda-{name}.collage", fallback=True), batches)
+        check(collage.load(FILES / f"{name}.collage", fallback=True), batches)

@@ -1,15 +1,16 @@
-"""Writes `files/`, with the Collage that is imported.
+"""Writes the stored files, with the release that is imported.
 
-The files that are there came from release 0.1.0, commit d98de82, and must stay as they are. This
-records how they were made. In a checkout of that commit:
+Those in `files/` came from commit d98de82, and those in `files/format2/` from cce7c6c. They must
+stay as they are. This records how they were made. In a checkout of either commit:
 
-    PYTHONPATH=. python PATH/TO/make.py [PART ...]
+    PYTHONPATH=.:tests python PATH/TO/make.py [PART ...]
 """
 
 import inspect
 import json
 import os
 import pkgutil
+import re
 import shutil
 import subprocess
 import sys
@@ -21,17 +22,16 @@ from unittest import mock
 import numpy as np
 import onnx
 import released_interface as interface
-from collage.optimizer.measure.workplace import keeping_worker
-from released_calls import CALLS, FILES, floats
+from collage.cli import main
+from released_calls import CALLS, FILES, FORMAT2, floats
 from released_plug_ins import Hinge, Powers
 
 import collage
-from collage import ranges
 from collage.graph import sizes
-from collage.tools.cli import main
 
+SECOND = hasattr(collage, "install")
 USUAL = {"target": "cpu", "cpu": "x86-64-v3", "threads": 2, "search": "op"}
-PRIVATE = {"Module.instance", "Backend.prepare", "Backend.merges"}
+MADE_BY_COLLAGE = ("Module", "Calibration", "Group", "Match", "Node", "Region", "Target")
 COMMANDS = "optimize run benchmark inspect bundle backends workloads experiment"
 CONFIG = """\
 title: Stored
@@ -133,8 +133,34 @@ def cases():
     yield "borrowed", model(text, flat=[8], w=(3,)), {"backends": "tvm"}
 
 
+def later_cases():
+    """What only the second release could make, and the earlier cases that its executor runs."""
+    import decoders
+
+    yield from (case for case in cases() if f"format2/{case[0]}" in CALLS)
+    ours = {"backends": "tvm-tiled"}
+    yield "stream", decoders.grouped(), ours | {"dims": decoders.DIMS}
+    yield "merged", decoders.merged(), ours | {"dims": decoders.DIMS}
+    high, low = (f"{kind} () => (out) {{ out = {kind}(p) }}" for kind in ("Tanh", "Sigmoid"))
+    text = f"""(float[n,8] x, int64 sr) => (float[n,8] y) {{
+        p = MatMul(x, w)
+        usual = Constant<value = int64 {{16000}}>()  is = Equal(sr, usual)
+        y = If(is)<then_branch={high}, else_branch={low}> }}"""
+    yield "branches", model(text, w=(8, 8)), ours | {"dims": "n=1..9"}
+    layer = model("(float[n,8] x) => (float[n,8] y) { y = MatMul(x, w) }", w=(8, 8))
+    yield "levels", layer, ours | {"dims": "n=1..9", "cpu": "x86-64-v2,x86-64-v3"}
+    yield "onednn-ranges", layer, pinned(onednn="y") | {"dims": "n=1..9"}
+    wide = model("(float[64,128] x) => (float[64,64] y) { y = MatMul(x, w) }", w=(128, 64))
+    calls = list(np.random.default_rng(0).standard_normal((16, 64, 128), np.float32))
+    yield "budget", wide, ours | {"max_error": 0.05, "inputs": [{"x": x} for x in calls]}
+    text = "(float[64,256] x) => (float[64,384] y) { w = Mul(a, b)  y = MatMul(x, w) }"
+    yield "strassen", model(text, a=(256, 1), b=(1, 384)), ours
+
+
 def by_engine_from_100_rows(points, winners):
     """In place of the race that divides the ranges, whose outcome depends on the machine."""
+    from collage import ranges
+
     small, large = map(points[0].placer.place_greedily, ("tvm", "onnxruntime"))
     work = points[0].placer.graph.work
     outcomes = [point.race([small, large]) for point in points]
@@ -144,19 +170,46 @@ def by_engine_from_100_rows(points, winners):
     ]
 
 
+def likewise(graph, racer, winners):
+    from collage.placement.ranges import Span
+
+    placer = inspect.currentframe().f_back.f_locals["self"]._placers[0]
+    small, large = map(placer.place_greedily, ("tvm", "onnxruntime"))
+    return [Span(small, 0, {0: 1.0, 1: 1.0}), Span(large, 100 * sizes.at(graph.work, 1), {2: 1.0})]
+
+
 def modules(*only):
-    with keeping_worker():
-        for name, source, options in cases():
-            if only and name not in only:
-                continue
+    folder = FORMAT2 if SECOND else FILES
+    home = pkgutil.resolve_name("collage.placement.ranges" if SECOND else "collage.ranges")
+    for name, source, options in later_cases() if SECOND else cases():
+        if only and name not in only:
+            continue
+        if not (SECOND and name in CALLS):
             onnx.save(source, FILES / f"{name}.onnx")
-            if name == "fixed":
-                options |= {"report": FILES / "report.json", "cache_dir": FILES / "cache"}
-            divide = by_engine_from_100_rows if name == "placements" else ranges.divide
-            with mock.patch.object(ranges, "divide", divide):
-                module = collage.optimize(source, **USUAL | options)
-            module.save(FILES / f"{name}.collage")
-            print(name, module, len(module.report.get("placements", [0])), flush=True)
+        if name == "fixed":
+            options |= {"report": folder / "report.json", "cache_dir": folder / "cache"}
+        forced = likewise if SECOND else by_engine_from_100_rows
+        with mock.patch.object(home, "divide", forced if name == "placements" else home.divide):
+            module = collage.optimize(source, **USUAL | options)
+        if name == "strassen":
+            (group,) = module.report["groups"]
+            offered = (each["variant"] for each in (group, *group["alternatives"]))
+            group["variant"] = next(variant for variant in offered if name in variant)
+            module = collage.optimize(source, **USUAL | options, placement=module.report)
+        module.save(folder / f"{name}.collage")
+        print(name, module, len(module.report.get("placements", [0])), flush=True)
+
+
+def recording():
+    import onnxruntime
+
+    os.chdir(FILES)
+    with collage.install(record="format2/calls"):
+        session = onnxruntime.InferenceSession("ranges.onnx")
+        for call in CALLS["ranges"]:
+            session.run(None, call)
+    (note,) = FORMAT2.glob("calls/*/model.txt")
+    note.write_text(note.read_text().replace(f"{FILES}/", ""))
 
 
 def relax():
@@ -200,43 +253,50 @@ def cuda():
 
     with tempfile.TemporaryDirectory() as folder:
         environment = standins.__wrapped__(SimpleNamespace(mktemp=lambda _: Path(folder)))
-        environment["CXX"] = f"c++ -ffile-prefix-map={sys.prefix}=."  # keeps headers' paths out
+        packages = Path(np.__file__).parents[1]
+        environment["CXX"] = f"c++ -ffile-prefix-map={packages}=."  # keeps headers' paths out
         mixed(sketch := Sketch(), "n")
-        onnx.save(sketch.model(), FILES / "cuda.onnx")
+        if not SECOND:
+            onnx.save(sketch.model(), FILES / "cuda.onnx")
         pins = [f"{name}/*={name}" for name in ("cudnn", "cublas", "tensorrt", "tvm")]
-        for name, size in (("fixed", "2"), ("ranges", "1..8")):
-            line = f"optimize cuda.onnx -o cuda-{name}.collage --search op --dim n={size} --pin"
+        for name, size in (("fixed", "2"), ("ranges", "1..8"))[SECOND:]:
+            path = f"{'format2/' * SECOND}cuda-{name}.collage"
+            line = f"optimize cuda.onnx -o {path} --search op --dim n={size} --pin"
             command = [sys.executable, "-m", "collage", *line.split(), *pins]
             subprocess.run(command, cwd=FILES, env=environment, check=True)
+
+
+def shown():
+    """The words that the user's manual has as code."""
+    pages = [interface.ROOT / "README.md", *interface.ROOT.glob("docs/*.md")]
+    text = "".join(page.read_text() for page in pages if page.stem != "architecture")
+    return set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))))
 
 
 def members(name):
     found = getattr(collage, name)
     if inspect.isclass(found) and not issubclass(found, Exception):
         fields = getattr(found, "__dataclass_fields__", ())  # the signature has those
-        public = [f"{name}.{key}" for key in dir(found) if key[0] != "_" and key not in fields]
-        yield from (member for member in public if member not in PRIVATE)
+        yield from (f"{name}.{key}" for key in dir(found) if key[0] != "_" and key not in fields)
 
 
 def names():
+    from test_public_backend_interface import documented
+
     backend = "is_compatible prepare run_model run_node supports_device CollageBackend"
     backend += " CollageRep.run CollageRep.module CollageRep.dry_run"
     paths = [f"collage:{path}" for name in collage.__all__ for path in (name, *members(name))]
     paths += [f"collage.adapters.onnx_backend:{name}" for name in backend.split()]
-    paths += ["collage.adapters.pytorch:backend", "collage.runtime"]
+    words = shown() - {"instance", "loaded"}  # there they are not a module's
+    paths = [path for path in paths if re.split("[.:]", path)[-1] in words]
     python = {path: interface.parameters(pkgutil.resolve_name(path)) for path in paths}
-    python["collage:Module"] = None  # `load` and `optimize` make one
+    python |= dict.fromkeys(f"collage:{name}" for name in MADE_BY_COLLAGE)
+    python = dict.fromkeys(sorted(map(":".join, documented()))) | python
     errors = {name: getattr(collage, name) for name in collage.__all__ if name.endswith("Error")}
-    scripts = sorted((interface.ROOT / "scripts").glob("*.py"))
     found = {
         "python": python,
         "errors": {name: [base.__name__ for base in e.__mro__] for name, e in errors.items()},
         "commands": {name: interface.flags(main, name) for name in COMMANDS.split()},
-        "scripts": {
-            path.name: interface.script_flags(path.name) if "ArgumentParser(" in text else []
-            for path in scripts
-            if '"__main__"' in (text := path.read_text())
-        },
         "yaml": interface.yaml_keys(),
         "packaging": interface.packaging(),
     }
@@ -244,7 +304,8 @@ def names():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (modules, relax, experiment, names, pytorch, cuda)}
+    own = (recording, names) if SECOND else (relax, experiment, pytorch)
+    parts = {part.__name__: part for part in (modules, cuda, *own)}
     with tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache
         for asked in sys.argv[1:] or parts:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 FILES = Path(__file__).with_name("files")
+FORMAT2 = FILES / "format2"
 
 
 def floats(*shape):
@@ -43,12 +44,21 @@ CALLS = {
     "in-place": rows((32768, 8)),
     "borrowed": rows((2, 4)),
 }
+AGAIN = "fixed ranges placements found-size engines-with-ranges no-tensors c-kernel"
+CALLS |= {f"format2/{name}": CALLS[name] for name in AGAIN.split()}
+CALLS |= {
+    "format2/branches": [{"x": floats(n, 8), "sr": np.array(sr)} for n, sr in ((3, 16000), (9, 7))],
+    "format2/levels": rows((1, 8), (9, 8)),
+    "format2/onednn-ranges": rows((1, 8), (9, 8)),
+    "format2/strassen": rows((64, 256)),
+}
 OUTSIDE = {
     "fixed": rows((2, 8, 6, 6)),
     "ranges": tokens((4, 21)),
     "placements": rows((4001, 16)),
     "engines-with-ranges": rows((10, 8)),
     "python-kernel": rows((10, 8)),
+    "format2/ranges": tokens((4, 21)),
 }
 """Calls that the original graph serves."""
 LIBRARIES = {
@@ -56,5 +66,6 @@ LIBRARIES = {
     "mkl": ["mkl"],
     "openvino": ["openvino"],
     "engines-with-ranges": ["openvino"],
+    "onednn-ranges": ["onednn"],
 }
 """The backends that a module needs, beside ONNX Runtime, which gives the right answers."""

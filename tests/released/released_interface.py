@@ -5,7 +5,6 @@ import inspect
 import io
 import json
 import re
-import runpy
 import subprocess
 import sys
 import tomllib
@@ -34,11 +33,6 @@ def flags(main, *arguments):
     return sorted(set(re.findall(r"(?m)(?:^  |, )(--?[a-z][-a-z]*)", text.getvalue())))
 
 
-def script_flags(name):
-    with mock.patch.object(sys, "path", [str(ROOT / "scripts"), *sys.path]):
-        return flags(lambda: runpy.run_path(str(ROOT / "scripts" / name), run_name="__main__"))
-
-
 def yaml_keys():
     """Those of a file, and those of an entry in its `models`."""
     command = [sys.executable, "-m", "collage.schema"]
@@ -49,6 +43,6 @@ def yaml_keys():
 
 def packaging():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    groups = project["entry-points"] | {"console_scripts": project["scripts"]}
+    groups = project["entry-points"]
     points = [f"{g}: {name} = {to}" for g, names in groups.items() for name, to in names.items()]
     return sorted([*points, *(f"extra: {name}" for name in project["optional-dependencies"])])

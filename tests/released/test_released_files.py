@@ -1,4 +1,4 @@
-"""Reports, caches, configs, experiments and plug-ins from release 0.1.0 still serve."""
+"""Reports, caches, configs, experiments and plug-ins from earlier releases still serve."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import warnings
 
 import pytest
 from models import failures, optimized, placed
-from released_calls import CALLS, FILES
+from released_calls import CALLS, FILES, FORMAT2
 from released_plug_ins import Hinge, Powers
 
 import collage
@@ -24,19 +24,27 @@ def contents(cache):
         return {row for table in tables for row in file.execute(f"SELECT key FROM {table}")}
 
 
-def test_a_report_is_replayed_over_a_cache_that_loses_nothing(tmp_path):
-    cache = shutil.copytree(FILES / "cache", tmp_path / "cache")
-    before, report = contents(cache), json.loads((FILES / "report.json").read_text())
+@pytest.mark.parametrize("folder", [FILES, FORMAT2], ids=["first", "second"])
+def test_a_report_is_replayed_over_a_cache_that_loses_nothing(folder, tmp_path):
+    cache = shutil.copytree(folder / "cache", tmp_path / "cache")
+    before, report = contents(cache), json.loads((folder / "report.json").read_text())
     options = {"dims": {"n": 1}, "backends": "tvm-tiled,tvm", "threads": 1, "cache_dir": cache}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*cache")
-        options["placement"] = FILES / "report.json"
+        options["placement"] = folder / "report.json"
         module = optimized(FILES / "fixed.onnx", CALLS["fixed"][0], **options)
     old, new = ([(g["backend"], g["nodes"]) for g in r["groups"]] for r in (report, module.report))
     assert new == old
     assert before and before <= contents(cache)
     assert report.keys() <= module.report.keys()
     assert report["groups"][0].keys() <= module.report["groups"][0].keys()
+
+
+def test_a_recording_gives_its_calls_and_their_sizes():
+    options = {"inputs": FORMAT2 / "calls", "backends": "tvm", "threads": 1}
+    module = optimized(FILES / "ranges.onnx", CALLS["ranges"][1], **options)
+    module.run(CALLS["ranges"][0])
+    assert module.ranges.keys() == {"batch", "length"} and not module.stats["fallback_calls"]
 
 
 @pytest.mark.parametrize("config", ["config.yaml", "experiment/resolved.yaml"])

@@ -1,6 +1,5 @@
-"""Every public name, argument and flag of release 0.1.0 is still there. More may be added."""
+"""Every name, argument and flag that a release's manual shows is still there."""
 
-import importlib.util
 import json
 import pkgutil
 
@@ -68,15 +67,6 @@ def test_errors_keep_their_bases():
 @pytest.mark.parametrize("command", RELEASED["commands"])
 def test_a_commands_flags(command):
     assert set(RELEASED["commands"][command]) <= set(interface.flags(main, command))
-
-
-@pytest.mark.parametrize("script", RELEASED["scripts"])
-def test_a_scripts_flags(script):
-    assert (interface.ROOT / "scripts" / script).is_file()
-    if "pytorch" in script and not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        pytest.skip("it needs PyTorch and transformers")
-    if old := RELEASED["scripts"][script]:
-        assert set(old) <= set(interface.script_flags(script))
 
 
 def test_yaml_keys():

@@ -1,18 +1,23 @@
-"""Modules that release 0.1.0 saved still open, and do all that they did."""
+"""Modules that earlier releases saved still open, and do all that they did."""
 
 import functools
 import json
 import multiprocessing
 import platform
+import subprocess
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import decoders
 import numpy as np
+import onnx
 import pytest
-from models import assert_same, expected, python
+from models import assert_same, expected, ort, python
 from released_calls import CALLS, FILES, LIBRARIES, OUTSIDE, floats
 
 import collage
+from collage.runtime import host
 from collage.tools.cli import main
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="they hold x86-64 code")
@@ -22,12 +27,16 @@ each = pytest.mark.parametrize("name", CALLS)
 @functools.cache
 def stored(name):
     """The module's path, or a skip if this machine lacks one of its libraries."""
-    if name in LIBRARIES:
+    if needed := LIBRARIES.get(Path(name).name):
         try:
-            collage.optimize(FILES / "mkl.onnx", backends=LIBRARIES[name], dry_run=True)
+            collage.optimize(FILES / "mkl.onnx", backends=needed, dry_run=True)
         except collage.UnavailableError as error:
             pytest.skip(str(error))
     return FILES / f"{name}.collage"
+
+
+def source(name):
+    return FILES / f"{Path(name).name}.onnx"
 
 
 def stored_report(name):
@@ -37,7 +46,7 @@ def stored_report(name):
 
 @functools.cache
 def answers(name):
-    return [(inputs, expected(FILES / f"{name}.onnx", inputs)) for inputs in CALLS[name]]
+    return [(inputs, expected(source(name), inputs)) for inputs in CALLS[name]]
 
 
 def flat(outputs):
@@ -79,8 +88,45 @@ def test_it_gives_the_right_answers_and_again_once_saved(name, tmp_path):
 def test_a_call_outside_its_sizes_runs_the_original_graph(name):
     module, (inputs,) = collage.load(stored(name), threads=1), OUTSIDE[name]
     with pytest.warns(UserWarning, match="original graph"):
-        assert_same(module.run(inputs), expected(FILES / f"{name}.onnx", inputs))
+        assert_same(module.run(inputs), expected(source(name), inputs))
     assert module.stats == {"calls": 1, "fallback_calls": 1, "guarded_calls": 0}
+
+
+@pytest.mark.parametrize("name", ["stream", "merged"])
+def test_a_decoder_streams(name):
+    module, model = collage.load(stored(f"format2/{name}")), onnx.load(source(name))
+    for last in (False, True):
+        stream, talk = module.stream(last), decoders.Conversation(model)
+        for count in (7, 1, 20, 1):
+            step = talk.step(count)
+            logits = talk.follow(expected(model, talk.call(step)))["logits"]
+            assert_same(stream.run(step), {"logits": logits[:, -1:] if last else logits})
+        assert_same(stream.state, talk.past)
+
+
+def test_it_keeps_to_its_budget():
+    module, inputs = collage.load(stored("format2/budget")), {"x": floats(64, 128)}
+    got, want = module.run(inputs)["y"], expected(source("budget"), inputs)["y"]
+    assert 1e-4 < np.linalg.norm(got - want) / np.linalg.norm(want) < 0.05
+
+
+def test_a_lesser_cpu_gets_its_own_level(monkeypatch):
+    flags = host.flags() - {"avx2"}
+    monkeypatch.setattr(host, "flags", lambda: flags)
+    check(collage.load(stored("format2/levels")), "format2/levels")
+
+
+def test_it_is_installed_under_a_session_of_its_model():
+    with collage.install(stored("format2/fixed")):
+        session, ((inputs, wanted),) = ort.InferenceSession(source("fixed")), answers("fixed")
+    assert_same({"y": session.run(None, inputs)[0]}, wanted)
+    assert session.module.stats["calls"] == 1
+
+
+@pytest.mark.slow
+def test_it_becomes_a_c_library(command, tmp_path):
+    command("bundle", stored("format2/merged"), "--c", "-o", tmp_path)
+    subprocess.run(["make", "example"], cwd=tmp_path, check=True)
 
 
 def test_it_describes_itself_and_refuses_bad_inputs():
@@ -148,7 +194,7 @@ def test_it_has_its_ir_and_its_executable(name):
     assert "@main" in module.executable.as_text()
 
 
-@each
+@pytest.mark.parametrize("name", [name for name in CALLS if "/" not in name or "engines" in name])
 def test_threads_share_it_and_it_works_after_a_fork(name):
     module, _ = collage.load(stored(name), threads=2), answers(name)
     with ThreadPoolExecutor(3) as pool:
@@ -170,7 +216,7 @@ def test_inspect_shows_it(name, command, tmp_path):
         assert all(group["backend"] in text for group in report["groups"])
 
 
-@pytest.mark.parametrize("name", ["fixed", "ranges", "onednn", "onnxruntime", "found-size"])
+@pytest.mark.parametrize("name", ["fixed", "ranges", "onednn", "onnxruntime", "format2/found-size"])
 def test_benchmark_profiles_each_group(name, command, tmp_path):
     flags = ["--threads", 1, "--rounds", 1, "--trace", tmp_path / "trace.json", "--json"]
     result = json.loads(command("benchmark", stored(name), "--profile", *flags))
@@ -181,10 +227,11 @@ def test_benchmark_profiles_each_group(name, command, tmp_path):
 
 
 @pytest.mark.parametrize(("rows", "backend"), [(99, "tvm"), (100, "onnxruntime")])
-def test_each_of_several_placements_serves_its_own_sizes(rows, backend, command, tmp_path):
+@pytest.mark.parametrize("name", ["placements", "format2/placements"])
+def test_each_of_several_placements_serves_its_own_sizes(name, rows, backend, command, tmp_path):
     np.savez(tmp_path / "x.npz", x=floats(rows, 16))
     flags = ["--threads", 1, "--rounds", 1, "--inputs", tmp_path / "x.npz", "--json"]
-    result = json.loads(command("benchmark", stored("placements"), "--profile", *flags))
+    result = json.loads(command("benchmark", stored(name), "--profile", *flags))
     assert [step["backend"] for step in result["profile"]["steps"]] == [backend]
 
 
