@@ -119,7 +119,7 @@ def prepare(client: Callable[[], Jobs], folder: Path) -> None:
 
 def race(client: Callable[[], Jobs], folder: Path) -> None:
     theirs = client()
-    with collage.install(folder):
+    with collage.install(folder) as installed:
         ours = client()
     for name, job in ours.items():
         both = [functools.partial(each, UNSEEN) for each in (job, theirs[name])]
@@ -130,8 +130,7 @@ def race(client: Callable[[], Jobs], folder: Path) -> None:
             f"{client.__name__}, {name}: {np.median(own):.1f} ms, without Collage "
             f"{np.median(its):.1f} ms, {ratio:.2f} times, largest difference {difference:.1e}"
         )
-    served = [each for each in gc.get_objects() if collage.InferenceSession in type(each).__mro__]
-    print([session.module.stats for session in served])
+    print(installed.stats)
 
 
 def main() -> None:

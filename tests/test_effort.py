@@ -16,6 +16,7 @@ from collage.optimizer.placement.race import Racer
 from collage.optimizer.placement.search.outlook import Entry, Outlook
 from collage.optimizer.report import terminal
 from collage.runtime.jobs import Outcome
+from collage.runtime.source import hash_of
 
 KERNELS = "tvm,tvm-tiled"
 
@@ -183,6 +184,13 @@ def test_the_same_request_again_comes_from_the_cache_and_any_other_does_not(tmp_
         assert not run(model, **settings)[1]
     Cache(tmp_path).new_edition()
     assert not run(dense())[1]
+
+
+def test_the_cache_tells_calls_apart_by_their_shapes_types_and_every_string():
+    long = np.array(["a"] * 2000, object)
+    calls = [np.zeros((1, 16), "f"), np.zeros((4, 4), "f"), np.zeros((4, 4), "i"), long]
+    calls += [np.where(np.arange(2000) == 1000, "b", long), [np.zeros(2000)], [np.eye(2000)[1000]]]
+    assert len({hash_of([call]) for call in calls}) == len(calls)
 
 
 def test_a_result_from_the_cache_needs_no_compiler(tmp_path):

@@ -23,8 +23,8 @@ from collage.optimizer.rivals.contestants import RIVALS, Contestant
 from collage.runtime import timing
 from collage.runtime.compare import Tolerance, compare
 from collage.runtime.files import check_writable
-from collage.runtime.inputs import read_npz
 from collage.runtime.profile import measure
+from collage.runtime.recording import read_call
 from collage.runtime.spec import NATIVE_DTYPES, Arrays, TensorSpec
 from collage.workers.process import Worker, WorkerError
 
@@ -47,7 +47,7 @@ def benchmark(
     if trace:
         check_writable(trace)
     loaded = load(module, threads)
-    if (arrays := read_npz(inputs) if inputs else typical_call(loaded.contents, 0)) is None:
+    if (arrays := read_call(inputs) if inputs else typical_call(loaded.contents, 0)) is None:
         raise OptionError("This module's inputs cannot be made up. Give some with --inputs X.npz.")
     outputs = loaded.run(arrays)
     steps = None

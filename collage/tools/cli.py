@@ -113,9 +113,10 @@ def _take_model(lists: list[list[str]]) -> str:
 def _run(module: Path, inputs: Path, output: str, threads: int | None) -> str:
     import numpy as np
 
-    from collage.runtime.inputs import read_npz, write_npz
+    from collage.runtime.inputs import write_npz
+    from collage.runtime.recording import read_call
 
-    arrays = read_npz(inputs)
+    arrays = read_call(inputs)
     path = destination(output, f"{inputs.stem}.outputs.npz")
     _check_output(path, module, inputs)
     results = collage.load(module, threads).run(arrays)

@@ -1,13 +1,7 @@
-"""Saving a bounded sample of a model's real calls.
+"""Choosing which of a session's calls to offer to its model's recording."""
 
-Processes share a folder with no lock: each file is put in place whole, and an extreme is named by
-its size, so the less extreme of two can be deleted by anyone.
-"""
-
-import hashlib
-import os
+import functools
 import random
-import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,96 +10,98 @@ from typing import Any
 import numpy as np
 
 from collage.adapters.session import values
-from collage.runtime.inputs import write_npz
+from collage.errors import CollageError
+from collage.runtime import recording
 from collage.runtime.spec import Arrays
 
-_MOST_SAMPLES, _FEWEST_SAMPLES, _BYTES = 48, 24, 256 << 20
-_CHANCE = random.SystemRandom()  # forked workers must not all choose alike
+_CHANCE = random.SystemRandom()  # forked workers must not all draw alike
+_MOST_OUTLINES = 10_000
+_LARGE, _STEP = 1 << 20, 1 / 16
+"""A call of this many bytes is a new extreme only by this much, or a decoder would save each."""
 
 
 class Recorder:
-    """Most calls cost it a look at their shapes, and a count."""
+    """Most calls cost it a random number, and a look at their shapes."""
 
-    def __init__(self, folder: Path, model: str, dtypes: Mapping[str, str | None]) -> None:
-        self._folder, self._model, self._dtypes = folder, model, dtypes
-        self._calls, self._next, self._failed = 0, 0, False
-        self._ends: dict[tuple[str, int], tuple[int, int]] = {}
-        self._shapes: set[Any] = set()
+    def __init__(
+        self, folder: Path, model: Path | bytes, types: Mapping[str, str], most_bytes: int
+    ) -> None:
+        """`types` are those of the inputs, as ONNX Runtime names and orders them."""
+        self._folder, self._model, self._types, self._most_bytes = folder, model, types, most_bytes
+        self._dtypes = {name: values.dtype_of(kind) for name, kind in types.items()}
+        self._numbers = {name: number for number, name in enumerate(types)}
+        self._limit, self._started, self._failed = recording.TICKETS, False, False
+        self._ends: dict[str, tuple[int, int]] = {}
+        self._outlines: set[tuple[object, ...]] = set()
+        self._said: set[str] = set()
 
     def __call__(self, feed: Mapping[str, Any]) -> None:
-        self._calls += 1
-        shapes = tuple([getattr(value, "shape", None) for value in feed.values()])
-        plain = all(type(shape) is tuple for shape in shapes)
-        if self._failed or (plain and shapes in self._shapes and self._calls < self._next):
+        if self._failed:
             return
         try:
-            self._consider(self._arrays(feed), shapes if plain else None)
-        except (OSError, TypeError, ValueError) as error:
+            call = {n: self._array(n, value) for n, value in feed.items() if value is not None}
+            ticket = _CHANCE.getrandbits(64)
+            outline = tuple([(name, array.shape, _switch(array)) for name, array in call.items()])
+            if ticket < self._limit or outline not in self._outlines:
+                if len(self._outlines) < _MOST_OUTLINES:
+                    self._outlines.add(outline)
+                self._consider(call, ticket)
+        except (CollageError, OSError, TypeError, ValueError) as error:
             self._failed = True
-            why = getattr(error, "strerror", None) or error
-            warnings.warn(
-                f"Calls to {self._model} are not being recorded in {self._folder}: {why}.",
-                stacklevel=3,
-            )
+            self._say("Calls", str(getattr(error, "strerror", None) or error))
 
-    def _arrays(self, feed: Mapping[str, Any]) -> Arrays:
-        given = {name: values.unwrapped(value) for name, value in feed.items() if value is not None}
-        return {name: np.asarray(value, self._dtypes.get(name)) for name, value in given.items()}
+    def _array(self, name: str, value: Any) -> Any:
+        """What is on a GPU stays there until it is to be saved."""
+        if type(value) is np.ndarray and self._dtypes[name]:
+            return value
+        if not self._dtypes[name] and self._types[name] != "tensor(string)":
+            raise TypeError(f"the input {name!r} is a {self._types[name]}")
+        value = values.unwrapped(value() if isinstance(value, functools.partial) else value)
+        return value if values.is_on_gpu(value) else np.asarray(value, self._dtypes[name] or object)
 
-    def _consider(self, call: Arrays, shapes: Any) -> None:
-        sizes = {
-            (name, axis): size for name, a in call.items() for axis, size in enumerate(a.shape)
-        }
-        sizes["", 0] = sum(array.size for array in call.values())
-        extremes = []
-        for key, size in sizes.items():
-            low, high = self._ends.get(key, (size + 1, size - 1))
+    def _consider(self, call: Arrays, ticket: int) -> None:
+        sizes = {"bytes": sum(map(recording.stored_bytes, call.values()))}
+        if 2 * sizes["bytes"] > self._most_bytes:
+            why = f"they take over half of record_megabytes={self._most_bytes / 1e6:g}. Allow more"
+            self._say("Some calls", why)
+            return
+        for name, array in call.items():
+            sizes |= {f"{self._numbers[name]}.{at}": size for at, size in enumerate(array.shape)}
+            if (value := _switch(array)) is not None:
+                sizes[f"{self._numbers[name]}.v"] = value
+        if not self._is_extreme(sizes) and ticket >= self._limit:
+            return
+        if not self._started or not self._folder.is_dir():
+            recording.start(self._folder, self._model)
+            self._started = True
+        index = recording.add(
+            self._folder,
+            entry := recording.Entry(ticket, sizes),
+            lambda: {name: np.asarray(array) for name, array in call.items()},
+            self._most_bytes,
+        )
+        self._limit = index.limit
+        for key, size in (pair for each in (entry, *index.entries) for pair in each.sizes.items()):
+            low, high = self._ends.get(key, (size, size))
             self._ends[key] = min(low, size), max(high, size)
-            label = hashlib.sha256(repr(key).encode()).hexdigest()[:8]
-            extremes += [(f"least-{label}", size, min)] * (size < low)
-            extremes += [(f"most-{label}", size, max)] * (size > high)
-        if len(self._shapes) < 10_000:
-            self._shapes.add(shapes)
-        if not (extremes or self._calls >= self._next):
-            return
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        if not (note := self._folder / "model.txt").exists():
-            note.write_text(self._model + "\n", errors="backslashreplace")
-        names = [
-            f"{kind}-{size}.npz" for kind, size, pick in extremes if self._beats(kind, size, pick)
-        ]
-        self._save(call, names + self._slot(call))
-        for kind, _, pick in extremes:
-            known = self._known(kind)
-            for size in known - {pick(known, default=0)}:
-                (self._folder / f"{kind}-{size}.npz").unlink(missing_ok=True)
 
-    def _slot(self, call: Arrays) -> list[str]:
-        """Empty places are filled first. Then calls replace others ever more seldom."""
-        if self._calls < self._next:
-            return []
-        size = sum(array.nbytes for array in call.values())
-        count = min(max(_BYTES // max(size, 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
-        names = [f"sample-{number:02}.npz" for number in range(count)]
-        if empty := sorted(set(names).difference(path.name for path in self._folder.iterdir())):
-            return [_CHANCE.choice(empty)]
-        self._next = self._calls + 1 + int(_CHANCE.expovariate(count / (4 * count + self._calls)))
-        return [_CHANCE.choice(names)]
+    def _is_extreme(self, sizes: Mapping[str, int]) -> bool:
+        step = _STEP if sizes["bytes"] > _LARGE else 0
+        for key, size in sizes.items():
+            low, high = self._ends.get(key, (np.inf, np.inf))
+            if not low - step * abs(size) <= size <= high + step * abs(size):
+                return True
+        return False
 
-    def _known(self, kind: str) -> set[int]:
-        return {int(path.stem.rpartition("-")[2]) for path in self._folder.glob(f"{kind}-*.npz")}
+    def _say(self, which: str, why: str) -> None:
+        if which not in self._said:
+            self._said.add(which)
+            name = recording.GIVEN_AS_BYTES if isinstance(self._model, bytes) else self._model
+            text = f"{which} to {name} are not being recorded in {self._folder}: {why.rstrip('.')}."
+            warnings.warn(text, stacklevel=2)
 
-    def _beats(self, kind: str, size: int, pick: Any) -> bool:
-        return size not in (known := self._known(kind)) and pick(known | {size}) == size
 
-    def _save(self, call: Arrays, names: list[str]) -> None:
-        """The names are links to one file, which only its owner can read."""
-        if not names:
-            return
-        with tempfile.TemporaryDirectory(prefix=".", dir=self._folder) as scratch:
-            descriptor, first = tempfile.mkstemp(dir=scratch)
-            with open(descriptor, "wb") as file:
-                write_npz(file, call)
-            for name in names:
-                os.link(first, Path(scratch, name))
-                Path(scratch, name).replace(self._folder / name)
+def _switch(array: Any) -> int | None:
+    """The value of a lone whole number, which may choose a branch that is seldom taken."""
+    lone = type(array) is np.ndarray and array.size == 1 and array.ndim < 2
+    return int(array.item()) if lone and array.dtype.kind in "biu" else None

@@ -12,21 +12,26 @@ from collage.runtime.externals import onnxruntime as engine
 
 _BY_NUMBER = "? float32 uint8 int8 uint16 int16 int32 int64 ? bool float16 float64 uint32 uint64"
 """ONNX's element types."""
+_DLPACK_CUDA = 2
 
 
-def at_address(device: str, element: Any, shape: Any, address: int) -> np.ndarray:
-    """`element` is a NumPy type, or ONNX's number for one."""
-    if device != "cpu":
-        raise as_theirs(
-            InputError(
-                f"A session takes memory on the CPU, not on {device}. Pass arrays that are on a "
-                "GPU to session.module.run."
-            )
-        )
+def at_address(device: str, index: int, element: Any, shape: Any, address: int) -> Any:
+    """An array over that memory. `element` is a NumPy type, or ONNX's number for one."""
+    check_device(device)
     names = dict(enumerate(_BY_NUMBER.split()))
     if isinstance(element, int) and (element := names.get(element, "?")) == "?":
         raise as_theirs(InputError("Only numbers that NumPy has a type for can be bound."))
-    return array_at(address, tuple(map(int, shape)), np.dtype(element).name)
+    array = array_at(address, tuple(map(int, shape)), np.dtype(element).name)
+    if device == "cpu" or not array.size:
+        return array
+    from collage.adapters.session.gpu import GpuArray
+
+    return GpuArray.at(array, index)
+
+
+def check_device(device: str) -> None:
+    if device not in ("cpu", "cuda"):
+        raise as_theirs(InputError(f"A session takes memory on cpu or cuda, not on {device}."))
 
 
 def dtype_of(kind: str) -> str | None:
@@ -36,20 +41,32 @@ def dtype_of(kind: str) -> str | None:
     return name if name in _BY_NUMBER.split() else None
 
 
+def is_theirs(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("onnxruntime"), "OrtValue", ()))
+
+
+def is_on_gpu(value: Any) -> bool:
+    """Of a value that has been unwrapped."""
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA
+
+
 def unwrapped(value: Any) -> Any:
     """An `OrtValue` as an array over its memory, which lasts as long as it does."""
-    kind = getattr(sys.modules.get("onnxruntime"), "OrtValue", None)
-    if kind is None or type(value) is not kind:
+    if not is_theirs(value):
         return value
     if value.data_type() == "tensor(string)":
         return value.numpy()
-    address = value.data_ptr() if all(value.shape()) else 0
-    return at_address(value.device_name(), value.element_type(), value.shape(), address)
+    device, address = value.device_name(), value.data_ptr() if all(value.shape()) else 0
+    index = value.__dlpack_device__()[1] if device == "cuda" else 0
+    return at_address(device, index, value.element_type(), value.shape(), address)
 
 
 def wrapped(array: Any) -> Any:
     """The value keeps the array, and shares its memory."""
-    return engine.library().OrtValue.ortvalue_from_numpy(array)
+    if is_theirs(array):
+        return array
+    kind = engine.library().OrtValue
+    return kind.from_dlpack(array) if is_on_gpu(array) else kind.ortvalue_from_numpy(array)
 
 
 def as_theirs(error: InputError, kind: str = "InvalidArgument") -> InputError:

@@ -100,6 +100,15 @@ def _locations(graph: onnx.GraphProto) -> Iterator[str]:
         yield from _locations(inner)
 
 
+def _initializers(graph: onnx.GraphProto) -> Iterator[str]:
+    """The names under which a session of ONNX Runtime's can be given other weights."""
+    yield from (tensor.name for tensor in graph.initializer)
+    yield from (sparse.values.name for sparse in graph.sparse_initializer)
+    for node in graph.node:
+        yield from node.output if node.op_type == "Constant" else ()
+        yield from (name for inner in subgraphs(node) for name in _initializers(inner))
+
+
 def _unpack(proto: onnx.ModelProto, folder: Path | None) -> Model:
     limits.check_structure(proto)
     if proto.functions:
@@ -160,6 +169,7 @@ def _metadata(
         "inputs": list(map(described, inputs)),
         "optional_inputs": list(map(described, optional)),
         "outputs": list(map(described, proto.graph.output)),
+        "initializers": list(_initializers(proto.graph)),
         "model": {
             "producer_name": proto.producer_name,
             "graph_name": proto.graph.name,

@@ -181,7 +181,7 @@ class ProgramWriter:
 
     def _spec(self, port: Port) -> TensorSpec:
         spec = form.stored(self._graph.specs[port[0]], port[1])
-        return spec if spec.opaque else replace(spec, shape=tuple(map(sizes.stored, spec.dims)))
+        return replace(spec, shape=tuple(map(sizes.stored, spec.dims))) if spec.symbolic else spec
 
     def _value(self, port: Port) -> int:
         spec = form.stored(self._graph.specs[port[0]], port[1])

@@ -11,8 +11,8 @@ from collage.graph.model import Model, reads
 from collage.optimizer.frontend.clean import machine_learning
 from collage.optimizer.frontend.indices import Indices
 from collage.optimizer.frontend.samples import decoders
-from collage.runtime import source
-from collage.runtime.inputs import InputChecker, read_npz, sizes_of
+from collage.runtime import recording, source
+from collage.runtime.inputs import InputChecker, sizes_of
 from collage.runtime.sizes import Bounds
 from collage.runtime.spec import Arrays, TensorSpec
 
@@ -26,26 +26,24 @@ def read_given(
         if not isinstance(each, Path):
             calls.append(dict(each))
         elif not each.is_dir():
-            calls.append(read_npz(each))
+            calls.append(recording.read_call(each))
         else:
-            files = sorted(each.glob("*.npz")) or sorted(_recorded(each, model).glob("*.npz"))
-            if not files:
+            sample, extremes = recording.files(_recorded(each, model))
+            if not (sample or extremes):
                 raise InputError(f"The folder {each} holds no .npz file. Name one that does.")
-            # A recording has one call under several names, if it is extreme in several ways.
-            calls += map(read_npz, {file.stat().st_ino: file for file in files}.values())
+            calls += map(recording.read_call, (*sample, *extremes))
     return calls
 
 
 def _recorded(folder: Path, model: Model | None) -> Path:
-    notes = sorted(folder.glob("*/model.txt"))
-    if not (own := model and model.metadata.get("source")) or not notes:
-        return notes[0].parent if len(notes) == 1 else folder
+    if any(folder.glob("*.npz")) or not (models := recording.models(folder)):
+        return folder
+    if not (own := model and model.metadata.get("source")):
+        return next(iter(models)) if len(models) == 1 else folder
     if (found := source.calls_folder(folder, own["sha256"])).is_dir():
         return found
-    models = ", ".join(note.read_text(errors="replace").strip() for note in notes)
-    raise InputError(
-        f"{folder} has no calls recorded for this model. Optimize one of these: {models}"
-    )
+    names = ", ".join(map(str, models.values()))
+    raise InputError(f"{folder} has no calls recorded for this model. Optimize one of: {names}")
 
 
 def checked(model: Model, indices: Indices, given: list[Arrays]) -> list[Arrays]:

@@ -92,13 +92,18 @@ def _between(symbol: Symbol, part: float) -> int:
 
 
 def _at(spec: TensorSpec, sizes: dict[str, int]) -> TensorSpec:
-    if spec.opaque:
+    if not _is_sized(spec):
         return spec
     return TensorSpec(spec.name, evaluate([stored(size) for size in spec.dims], sizes), spec.dtype)
 
 
 def _resized(value: object, spec: TensorSpec) -> object:
-    return resized(value, spec.dims) if isinstance(value, np.ndarray) and not spec.opaque else value
+    return resized(value, spec.dims) if isinstance(value, np.ndarray) and _is_sized(spec) else value
+
+
+def _is_sized(spec: TensorSpec) -> bool:
+    """Strings can be too, though they have no place in planned memory."""
+    return spec.shape is not None and not any(isinstance(size, str) for size in spec.shape)
 
 
 def _elements(sample: Arrays) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from collage.errors import OptionError
 from collage.graph.model import Model
 from collage.graph.sizes import Symbol
-from collage.runtime.spec import TensorSpec, format_shape
+from collage.runtime.spec import NATIVE_DTYPES, TensorSpec, format_shape
 from collage.settings.options import Options
 from collage.settings.sizes import ONLY_INPUT, Shape, describe
 
@@ -45,15 +45,20 @@ def fix_sizes(
             specs[name] = replace(specs[name], shape=default.shape)
     sizes: _Known = {n: (size, "--dim") for n, size in dims.items() if isinstance(size, int)}
     texts = {name: text for name, text in dims.items() if isinstance(text, str)}
+    # A call's sizes are read from its arrays of numbers. One that only strings have stays open.
+    numeric = [spec for spec in specs.values() if spec.dtype in NATIVE_DTYPES]
+    left_open = set()
     for name, span in dims.items():
-        anchor = next((spec for spec in specs.values() if name in (spec.shape or ())), None)
+        anchor = next((spec for spec in numeric if name in (spec.shape or ())), None)
+        if not anchor and isinstance(span, range):
+            left_open.add(name)
         if anchor and isinstance(span, range):
             symbol = Symbol(name, anchor.name, anchor.dims.index(name), True, span[0], span[-1])
             symbol.step = span.step
             symbol.points = (symbol.nearest((max(span[0], 1) * span[-1]) ** 0.5),)
             model.symbols.append(symbol)
             sizes[name] = symbol.dim, "--dim"
-    varying = {symbol.name for symbol in model.symbols}
+    varying = {symbol.name for symbol in model.symbols} | left_open
     varying |= {name for name, text in texts.items() if _mentions(text, texts, varying)}
     shapes: dict[str, tuple[Any, ...]] = {}
     given = [("--input-shapes", name, shape) for name, shape in asked.items()]
@@ -65,7 +70,9 @@ def fix_sizes(
     unsized = []
     for name, spec in specs.items():
         known: Any = shapes.get(name, spec.shape)
-        if known is not None and all(isinstance(size, int) or size in sizes for size in known):
+        if known is not None and all(
+            isinstance(d, int) or d in (*sizes, *left_open) for d in known
+        ):
             element = model.types[name].tensor_type.elem_type
             model.set_shape(name, element, (sizes[d][0] if d in sizes else d for d in known))
         else:
