@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         ModuleFileError,
         OptionError,
         RangeError,
+        SpeedupError,
         UnavailableError,
         UsageError,
     )
@@ -80,6 +81,7 @@ __all__ = [
     "RangeError",
     "Refusal",
     "Region",
+    "SpeedupError",
     "Target",
     "TirKernel",
     "Trainer",

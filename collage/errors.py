@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import tempfile
+from typing import Any
 
 _NO_MEMORY = re.compile(
     r"bad_alloc|(fail\w*|can ?not|unable) to alloc|out of memory", re.IGNORECASE
@@ -54,6 +55,14 @@ class GuardFailed(CollageError):
 
 class CheckError(CollageError):
     """No placement gave the reference's answers, so no module was made."""
+
+
+class SpeedupError(CollageError):
+    """The module is not as fast as `require_speedup` asks. The command line exits with 3."""
+
+    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 def disk_full(folder: object) -> OptionError:

@@ -10,6 +10,7 @@ from rounding_backend import Rounding, branches, calls, formats, within
 
 import collage
 from collage.backends.tiled import Tiled
+from collage.optimizer.accuracy import metrics
 from collage.optimizer.measure.layer_errors import LayerErrors
 from collage.optimizer.measure.model_errors import ModelErrors
 from collage.optimizer.placement.search.problem import Option, Problem
@@ -100,6 +101,34 @@ def test_a_metric_takes_the_place_of_the_usual_error():
     module, model = within(3.0, metric=worst), branches()
     found = np.mean([worst(module.run(call), expected(model, call)) for call in calls(first=50)])
     assert 0.1 < found <= 3.0 and formats(module)["faint"] == "int4"
+
+
+SCORES = np.array([[4.0, 3, 2, 1], [1, 0, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("name", "got", "want", "error"),
+    [
+        ("cosine", 3 * SCORES, SCORES, 0),
+        ("cosine", [[0.0, 1], [0, 0], [1, 1]], [[1.0, 0], [1, 0], [1, 1]], 2 / 3),
+        ("top1", SCORES[:, [1, 0, 2, 3]] * [[1], [0]] + [[0], [1]], SCORES, 0.5),
+        ("top1", [[2.0], [1]], [[1.0], [1]], 0.5**0.5),
+        ("ranking", SCORES[:1, [0, 2, 1, 3]].T, SCORES[:1].T, 1 / 6),
+        ("ranking", SCORES**3 - 5, SCORES, 0),
+        ("ranking", [np.nan, 1], [2.0, 1], np.inf),
+    ],
+)
+def test_a_named_metric(name, got, want, error):
+    found = metrics.function(name)({"y": np.array(got)}, {"y": np.array(want)})
+    assert found == pytest.approx(error, abs=1e-12)
+
+
+def test_a_named_metric_is_what_the_budget_limits():
+    module, model, cosine = within(1e-3, metric="cosine"), branches(), metrics.function("cosine")
+    unseen = calls(first=50)
+    assert np.mean([cosine(module.run(call), expected(model, call)) for call in unseen]) <= 1e-3
+    assert error_on(module, model, unseen) > 2e-3
+    assert "by cosine on 4 held-out calls" in terminal.summary(module.report)
 
 
 def test_a_metric_that_jumps_is_searched_with_no_error_allowed():

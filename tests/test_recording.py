@@ -1,6 +1,7 @@
 """What `install(record=...)` keeps of a program's calls."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from models import ort, parse, python
 
 import collage
 from collage.runtime import recording
+from collage.tools.cli import main
 
 PICTURES = "g (float[n] x, int64 mode) => (float[n] y) { y = Neg(x) }"
 LABELS = """g (string[n] s, float[SIZE] x) => (float[n] y) {
@@ -83,6 +85,31 @@ def test_strings_take_their_own_size_and_a_module_is_made_from_them(tmp_path, si
     module = collage.optimize(copy, inputs=tmp_path, search="op", backends="tvm,onnxruntime")
     assert module.run(call(["é", "a", "é"]))["y"].tolist() == [4, 2, 4]
     assert module.stats["fallback_calls"] == 0
+
+
+def test_one_command_makes_a_module_of_each_model_and_names_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    cached = f"models--owner--tiny/snapshots/{'a1' * 20}/onnx/model.onnx"
+    files = {"Neg": cached, "Abs": "big/onnx/model.onnx", "Exp": "gone.onnx"}
+    with collage.install(record="calls"):
+        for operator, name in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            onnx.save(parse(f"g (float[n] x) => (float[n] y) {{ y = {operator}(x) }}"), name)
+            ort.InferenceSession(name).run(None, {"x": np.ones(3, "f")})
+    Path("gone.onnx").unlink()
+    flags = "--inputs calls -o modules --report reports --backends tvm --search op"
+    assert main(["optimize", *flags.split()]) == 2
+    assert "gone.onnx is missing, or has changed" in capsys.readouterr().err
+    for folder, suffix in (("modules", ".collage"), ("reports", ".json")):
+        assert {p.name for p in Path(folder).iterdir()} == {
+            f"big-model{suffix}",
+            f"tiny-model{suffix}",
+        }
+    with collage.install("modules", strict=True) as installed:
+        sessions = [ort.InferenceSession(files[operator]) for operator in ("Neg", "Abs")]
+    assert [each.run(None, {"x": np.full(3, 2, "f")})[0][0] for each in sessions] == [-2, 2]
+    one = {"calls": 1, "fallback_calls": 0, "guarded_calls": 0}
+    assert installed.stats == {"tiny/model.onnx": one, "big/model.onnx": one}
 
 
 KILLED = """

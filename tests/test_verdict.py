@@ -12,6 +12,7 @@ import collage
 from collage.cache import Cost
 from collage.optimizer.measure.measurer import Measurer
 from collage.optimizer.report import terminal, verdict
+from collage.tools.cli import main
 
 pytest.importorskip("openvino")
 ENGINES = {"onnxruntime", "openvino"}
@@ -55,6 +56,19 @@ def test_a_loss_is_called_one_and_names_the_engine_that_was_left_out():
     engine = report["speedup"]["over"]
     assert terminal.summary(report).startswith(f"Slower than {verdict.ENGINES[engine]}: ")
     assert f"Adding {engine} to --backends" in verdict.line(report)
+
+
+def test_a_required_speedup_that_is_missed_leaves_the_old_module(tmp_path, capsys):
+    onnx.save(parse("g (float[4] x) => (float[4] y) { y = Relu(x) }"), model := tmp_path / "m.onnx")
+    (old := tmp_path / "m.collage").write_text("precious")
+    words = ["optimize", str(model), "-o", str(old), "--backends", "tvm", "--search", "op"]
+    assert main([*words, "--require-speedup", "1", "--no-race"]) == 2
+    assert main([*words, "--require-speedup", "1000"]) == 3
+    out, err = capsys.readouterr()
+    assert "Latency" in out and "does not meet --require-speedup 1000" in err
+    assert old.read_text() == "precious"
+    assert main([*words, "--require-speedup", "0.001"]) == 0
+    assert collage.load(old).report["speedup"]["median"] >= 0.001
 
 
 def test_an_engine_that_wins_against_its_costs_gets_the_model(monkeypatch):

@@ -12,12 +12,15 @@ from typing import Any
 from collage.api.module import Module
 from collage.backends.registry import check_gpu, check_names, choose
 from collage.cache import Cache, default_folder
+from collage.errors import SpeedupError
 from collage.optimizer.frontend.plan import planned
+from collage.optimizer.report import verdict
 from collage.optimizer.report.terminal import printable
 from collage.optimizer.report.write import write
 from collage.optimizer.results import Results
 from collage.runtime import host
 from collage.runtime.files import check_writable, destination
+from collage.runtime.format.archive import Contents
 from collage.settings.options import DECLARED, Options
 from collage.workers.progress import Progress
 
@@ -46,7 +49,7 @@ def optimize(
 
         settings = with_config(config, model, settings)
     options = Options.parse(**settings)
-    options.check_budget()
+    options.check_together()
     check_names(options)
     check_gpu(options)
     if options.report:
@@ -63,12 +66,20 @@ def optimize(
     results = None if options.dry_run else Results(plan, options)
     if results and (contents := results.recall()):
         report_now = contents.report | {"optimize_seconds": time.perf_counter() - started}
-        return Module(replace(contents, report=write(report_now, options.report)), contents.threads)
+        contents = replace(contents, report=write(report_now, options.report))
+        return _finished(contents, options)
 
     driver = _driver(options)
     if results is None:
         return driver.dry_run(plan, options)
-    contents = driver.optimize(plan, options, shown, results, started)
+    return _finished(driver.optimize(plan, options, shown, results, started), options)
+
+
+def _finished(contents: Contents, options: Options) -> Module:
+    least, found = options.require_speedup, contents.report.get("speedup")
+    if least is not None and not (found and found["median"] >= least):
+        text = f"The module does not meet --require-speedup {least:g}."
+        raise SpeedupError(f"{text} {verdict.line(contents.report)}", contents.report)
     # What a cluster has measured may be for a device that is not here.
     return Module(contents, contents.threads, start=options.cluster is None)
 

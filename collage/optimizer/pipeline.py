@@ -11,6 +11,7 @@ from collage.cache import Cache, default_folder
 from collage.errors import CheckError, OptionError, UnavailableError
 from collage.graph import integers, sizes
 from collage.graph.model import RELAX_DOMAIN
+from collage.optimizer.accuracy import metrics
 from collage.optimizer.accuracy.budget import Budget
 from collage.optimizer.accuracy.calibration import Calibrator
 from collage.optimizer.accuracy.checks import Checks
@@ -191,8 +192,7 @@ class _Run:
         self._budgeted: _Budgeted | None = None
         if options.max_error is not None:
             _check_budgeted(job)
-            metric = options.metric if callable(options.metric) else None
-            budget, real = Budget(options.max_error, metric), job.real
+            budget, real = Budget(options.max_error, metrics.function(options.metric)), job.real
             budget.check_metric(self._checks.calls[0][1])
             errors = StoredErrors(cache, lowering, real)
             # Some calls are left out of fitting, so that errors show how well that carries over.

@@ -67,8 +67,9 @@ def short_names(models: Sequence[Path], between: str) -> list[str]:
         twins = [other for n, other in enumerate(models) if other.stem == model.stem and n != at]
         shared = {part for twin in twins for part in twin.parts}
         own = [p for p in model.parent.parts if p not in shared and not _A_HASH.fullmatch(p)]
-        # Hugging Face's cache has folders such as models--owner--name.
-        front = own[-1].rpartition("--")[2] + between if twins and own else ""
+        # Hugging Face's cache has models--OWNER--NAME/snapshots/HASH.
+        own = [p.rpartition("--")[2] for p in own if p.startswith("models--")] or own
+        front = own[-1] + between if twins and own else ""
         name, count = front + model.stem, 1
         while name + model.suffix in names:
             name = f"{front}{model.stem}-{(count := count + 1)}"

@@ -38,7 +38,7 @@ TF32 and fp16 both keep 11 significant bits, and bf16 keeps 8. Each is allowed a
 NARROW_FORMATS = ("fp16", "bf16", "int16", "int8", "int4")
 """Those that an error budget may place, the widest first."""
 PRECISIONS = tuple(dict.fromkeys((*TOLERANCES, *NARROW_FORMATS)))
-METRICS = ("l2",)
+METRICS = ("l2", "cosine", "top1", "ranking")
 
 Metric = Callable[[dict[str, Any], dict[str, Any]], float]
 Data = Path | Mapping[str, Any]
@@ -212,6 +212,13 @@ class Options:
         flag="--no-race",
         optimize_only=True,
     )
+    require_speedup: float | None = option(
+        None,
+        AMOUNT,
+        "fail, and write no module, if the verdict's median is under this",
+        bearing=Bearing.NONE,
+        optimize_only=True,
+    )
     function: str | None = option(
         None,
         Kind("NAME", str, str),
@@ -270,8 +277,13 @@ class Options:
             return ()
         return NARROW_FORMATS[: NARROW_FORMATS.index(self.precision) + 1]
 
-    def check_budget(self) -> None:
-        """Refuse what needs an error budget and has none, or cannot go with one."""
+    def check_together(self) -> None:
+        """Refuse an option that needs another, or that cannot go with one."""
+        if self.require_speedup is not None and (self.cluster or not self.race):
+            raise OptionError(
+                "--require-speedup needs the verdict, which there is none of with "
+                f"{'--cluster' if self.cluster else '--no-race'}. Drop one of the two."
+            )
         if self.max_error is not None:
             if self.precision not in ("fp32", *NARROW_FORMATS):
                 raise OptionError(

@@ -9,20 +9,19 @@ import shlex
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
 import collage
-from collage.errors import CollageError, OptionError, UsageError, first_line
+from collage.errors import CollageError, OptionError, SpeedupError, UsageError, first_line
 from collage.optimizer.report import terminal
 from collage.runtime.files import check_writable, destination, replacing
 from collage.settings.declaration import SWITCH
 from collage.settings.options import DECLARED, Options, flag_of
+from collage.tools.outputs import check_output
 from collage.workers import interrupts
 
 _INTERRUPTED, _TERMINATED = 130, 143
-_LISTS = [name for name, each in DECLARED.items() if each.kind.many]
 _ALSO_SPELLED = {"--dims": "--dim", "--input": "--inputs", "--shapes": "--input-shapes"}
 
 
@@ -48,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not isinstance(error, CollageError):
             text = f"{type(error).__name__}: {first_line(error)}. --debug shows the traceback."
         print(f"collage: error: {terminal.printable(text)}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return 2 if isinstance(error, UsageError) else 3 if isinstance(error, SpeedupError) else 1
     return 0
 
 
@@ -64,50 +63,10 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"collage: warning: {terminal.printable(message)}", file=sys.stderr)
 
 
-def _optimize(model: str | None, output: str | None, config: Path | None, **flags: Any) -> str:
-    from collage.api.optimize import REPORT_NAME
-    from collage.optimizer.workloads import PREFIX
+def _optimize(**flags: Any) -> str:
+    from collage.tools import optimizing
 
-    model = model or _take_model([words for key in _LISTS for words in flags[key] or ()])
-    options = flags.copy()
-    options.update((key, list(chain(*flags[key]))) for key in _LISTS if flags[key])
-    if config:
-        from collage.api.config.file import with_config
-
-        options = with_config(config, model, options)
-    inputs = Options.parse(**options).inputs  # a wrong flag is refused before a folder is made
-    sources = (model, config, *inputs)
-    if options["report"]:
-        options["report"] = destination(options["report"], REPORT_NAME)
-        _check_output(options["report"], *sources)
-    if options["dry_run"]:
-        return terminal.listing(collage.optimize(model, progress=True, **options))
-    name = Path(model.removeprefix(PREFIX)).stem + ".collage"
-    path = destination(output or name, name)
-    _check_output(path, options["report"], options["placement"], *sources)
-    with interrupts.handled():
-        result = collage.optimize(model, progress=True, **options)
-        result.save(path)
-    return terminal.summary(
-        result.report, ("Written", f"{path} ({path.stat().st_size / 1e6:.1f} MB)")
-    )
-
-
-def _take_model(lists: list[list[str]]) -> str:
-    """A flag that takes several words takes the model too, if that comes next."""
-
-    def is_model(word: str) -> bool:
-        named = word.lower().endswith(".onnx") or word.startswith("workload:")
-        return named or (
-            os.access(word, os.R_OK)
-            and Path(word).is_file()
-            and not word.lower().endswith((".npz", ".npy"))
-        )
-
-    found = [words for words in lists if len(words) > 1 and is_model(words[-1])]
-    if len(found) != 1:
-        raise OptionError("Name one MODEL, as in: collage optimize model.onnx --dim batch=1")
-    return found[0].pop()
+    return optimizing.command(**flags)
 
 
 def _run(module: Path, inputs: Path, output: str, threads: int | None) -> str:
@@ -118,7 +77,7 @@ def _run(module: Path, inputs: Path, output: str, threads: int | None) -> str:
 
     arrays = read_call(inputs)
     path = destination(output, f"{inputs.stem}.outputs.npz")
-    _check_output(path, module, inputs)
+    check_output(path, module, inputs)
     results = collage.load(module, threads).run(arrays)
     for name, value in results.items():
         if not isinstance(value, np.ndarray):
@@ -136,7 +95,7 @@ def _benchmark(as_json: bool, **options: Any) -> str:
 
     if options["trace"]:
         options["trace"] = destination(options["trace"], f"{options['module'].stem}.trace.json")
-        _check_output(options["trace"], options["module"], options["against"], options["inputs"])
+        check_output(options["trace"], options["module"], options["against"], options["inputs"])
     result = benchmark(**options)
     return json.dumps(result, indent=1) if as_json else terminal.benchmark(result)
 
@@ -148,7 +107,7 @@ def _inspect(module: Path, as_json: bool, html: str | None) -> str:
     if html:
         from collage.optimizer.report.html import page
 
-        _check_output(path := destination(html, f"{module.stem}.html"), module)
+        check_output(path := destination(html, f"{module.stem}.html"), module)
         with replacing(path) as file:
             file.write(page(contents, module.stem).encode())
         if not as_json:
@@ -200,13 +159,6 @@ def _experiment(config: Path, output: Path | None, cluster: str | None) -> str:
     from collage.tools.experiments.runner import run
 
     return run(config, output or Path("logs", config.stem), cluster)
-
-
-def _check_output(output: Path, *others: Any) -> None:
-    check_writable(output)
-    for other in filter(None, others):
-        if Path(other).expanduser().resolve() == output.resolve():
-            raise OptionError(f"Writing {output} would overwrite {other}. Choose another name.")
 
 
 def _path(text: str) -> Path:
@@ -288,7 +240,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _optimize_flags(add: Callable[..., object]) -> None:
-    add("model", nargs="?", metavar="MODEL", help="an ONNX file, or workload:NAME")
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="an ONNX file, or workload:NAME (default: each that --inputs has recorded)",
+    )
     add("-o", "--output", metavar="OUT.collage", help="or a folder (default: the model's stem)")
     add("--config", type=_path, metavar="C.yaml", help="settings for the flags that are not given")
     for name, each in DECLARED.items():

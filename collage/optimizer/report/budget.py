@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from collage.graph.form import Form
+from collage.optimizer.accuracy.metrics import Named
 from collage.optimizer.candidates.offers import Candidate
 from collage.optimizer.placement.placer import Placement, Placer
 from collage.optimizer.placement.precision import PrecisionPlacer
@@ -56,6 +57,7 @@ def with_budget(
             "max_error": budget.max_error,
             "error": error,
             "metric": budget.metric is not None,
+            "metric_name": budget.metric.name if isinstance(budget.metric, Named) else None,
             "calls": len(held_out.real),
             "held_out": len(held_out.calls),
             "curve": curve,

@@ -126,7 +126,9 @@ def _budget(report: Report) -> list[tuple[str, str]]:
         for name, time in sorted(times.items(), key=lambda item: -item[1])
     ]
     found = f"{budget['error']:.3g} ({budget['max_error']:g} allowed)"
-    measure = "by your metric" if budget["metric"] else "relative L2"
+    measure = (
+        f"by {budget.get('metric_name') or 'your metric'}" if budget["metric"] else "relative L2"
+    )
     others = [
         f"--max-error {point['least_budget']:.2g}: about {ms(point['ms'])}"
         for point in budget["curve"]

@@ -8,11 +8,11 @@ function brief(error) {
 const narrowFormat = (step) => step?.precision !== "fp32" && step?.precision;
 
 function budgetAccount(model, actions) {
-  const { curve, held_out, error, max_error, metric } = model.report.budget;
+  const { curve, held_out, error, max_error, metric, metric_name } = model.report.budget;
   const rows = [...grouped(model.groups, (group) => group.precision)].sort(
     (a, b) => costOf(b[1]) - costOf(a[1]),
   );
-  const measure = metric ? "By your metric, the error" : "The relative L2 error";
+  const measure = metric ? `By ${metric_name ?? "your metric"}, the error` : "The relative L2 error";
   return [
     rows.map(([format, groups]) =>
       searchRow(model, actions, format, groups, costOf(rows[0][1]), `format:${format}`),
