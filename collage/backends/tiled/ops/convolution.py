@@ -9,7 +9,7 @@ from tvm import tirx
 
 from collage.backends.api import Argument, Match, Variant
 from collage.backends.shared.numbers import Expr
-from collage.backends.tiled.codegen import operands, strassen
+from collage.backends.tiled.codegen import operands
 from collage.backends.tiled.codegen.frame import Frame, Fused, KernelWriter
 from collage.backends.tiled.codegen.geometry import Geometry, inside
 from collage.backends.tiled.codegen.product import Product, TileWork, in_each_format
@@ -58,29 +58,6 @@ def variants(group: Group, cpu: CpuTarget) -> Iterator[Variant]:
         if plain.layouts != frame.layouts:
             yield from direct(plain, source, geometry, weight, plain.epilogue(anchor), cpu, 2)
     yield from direct(frame, source, geometry, weight, epilogue, cpu, 1 if fast else 3)
-    if _reads_runs(geometry):
-        taps = weight.reshape(geometry.filters, geometry.channels, geometry.taps)
-        matrix = taps.transpose(2, 1, 0).reshape(
-            geometry.taps * geometry.channels, geometry.filters
-        )
-        start, rows = functools.partial(_pixel, geometry), math.prod(geometry.outs)
-        yield from strassen.variants(frame, source, start, rows, [matrix], [epilogue], cpu)
-
-
-def _reads_runs(geometry: Geometry) -> bool:
-    """Whether each window is one run of memory, as with 1x1, or in 1D with no padding."""
-    last = geometry.axes[-1]
-    plain = geometry.groups == 1 and not any(axis.padded for axis in geometry.axes)
-    return plain and geometry.taps == last.taps and (last.taps == 1 or last.dilation == 1)
-
-
-def _pixel(geometry: Geometry, row: Expr) -> Expr:
-    """Where a window starts."""
-    if not geometry.pointwise:
-        batch, *position = unravel(row, geometry.outs)
-        sources = (axis.source(at, 0) for axis, at in zip(geometry.axes, position, strict=True))
-        row = ravel([batch, *sources], geometry.sizes)
-    return row * geometry.channels
 
 
 def direct(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from collage.backends.api import Pattern, Refusal, Variant
 from collage.backends.dsl import anything, op
 from collage.backends.shared.numbers import Expr
-from collage.backends.tiled.codegen import operands, strassen, strided
+from collage.backends.tiled.codegen import operands, strided
 from collage.backends.tiled.codegen.frame import Frame, Fused, KernelWriter
 from collage.backends.tiled.codegen.product import Product, TileWork, in_each_format
 from collage.backends.tiled.codegen.strided import Strided
@@ -65,11 +65,6 @@ def by_weights(
         arguments = [left.argument, *packed, *(a for e in epilogues for a in e.arguments)]
         write = functools.partial(_by_weights, product, left, packed, epilogues)
         yield frame.variant(product.name, arguments, write, product.tile.microkernel)
-    if only is None and left.strides[1] == 1:
-        weights = [right.argument.reshape(depth, columns) for right in rights]
-        yield from strassen.variants(
-            frame, left.argument, lambda row: row * left.strides[0], rows, weights, epilogues, cpu
-        )
 
 
 def parts(frame: Frame) -> tuple[Strided, Strided, Fused]:
