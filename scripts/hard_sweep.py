@@ -42,11 +42,10 @@ class Difference:
     case: str
     backend: str
     kind: str
-    observed: bool
     detail: str
 
     def __str__(self) -> str:
-        where = f"{self.case} on {self.backend}{', observed' * self.observed}"
+        where = f"{self.case} on {self.backend}"
         return f"{where}, with {self.kind}: {self.detail}"
 
 
@@ -59,28 +58,13 @@ class Stated:
     cases: str = "*"
     """Globs, with spaces between."""
     backends: Sequence[str] = BACKENDS
-    observed_too: bool = True
 
     def covers(self, found: Difference) -> bool:
         named = any(fnmatch.fnmatchcase(found.case, glob) for glob in self.cases.split())
-        seen = self.observed_too or not found.observed
-        return named and seen and found.kind in self.kinds and found.backend in self.backends
+        return named and found.kind in self.kinds and found.backend in self.backends
 
 
 STATED = [
-    Stated(
-        "oneDNN and OpenVINO may lose a NaN or an infinity that the model cannot observe",
-        (NAN, INFINITIES),
-        backends=("onednn", "openvino"),
-        observed_too=False,
-    ),
-    Stated(
-        "Winograd's convolution spreads one that the model cannot observe over its tile",
-        (NAN, INFINITIES),
-        "Conv/3x3",
-        ("tvm-tiled",),
-        observed_too=False,
-    ),
     Stated(
         "the reference has no rule for the best of values among which is a NaN",
         (NAN,),
@@ -107,13 +91,6 @@ STATED = [
         (OFFSET,),
         "GroupNormalization* MeanVarianceNormalization",
     ),
-    Stated(
-        "unobserved, the power 0.5 is a square root, which makes a NaN of minus infinity",
-        (INFINITIES,),
-        "Pow/0.5",
-        ("tvm-tiled",),
-        observed_too=False,
-    ),
 ]
 
 
@@ -129,12 +106,11 @@ class Batch:
         self.outputs: list[str] = []
         for number, case in enumerate(listed):
             self._add(f"c{number}_", case)
-        session = engine.open_session(self.model(False).SerializeToString(), 1, optimize=False)
+        session = engine.open_session(self.model().SerializeToString(), 1, optimize=False)
 
         def reference(call: Arrays) -> Arrays:
             return dict(zip(self.outputs, session.run(self.outputs, call), strict=True))
 
-        self._floats = [n for n, v in reference(self.friendly).items() if v.dtype.kind == "f"]
         self.calls = {kind: self._call(kind) for kind in KINDS}
         self.answers = {
             kind: [reference(call), *(reference(self._jittered(call)) for _ in range(3))]
@@ -144,16 +120,15 @@ class Batch:
     def case(self, name: str) -> Case:
         return self._cases[int(name[1:].partition("_")[0])]
 
-    def model(self, observed: bool) -> onnx.ModelProto:
-        tests = [f"{name}_missing = IsNaN({name})" for name in self._floats] if observed else []
-        outputs = ", ".join([*self.outputs, *(test.split()[0] for test in tests)])
+    def model(self) -> onnx.ModelProto:
+        outputs = ", ".join(self.outputs)
         inputs = ", ".join(
             f"{value.dtype.name.replace('float32', 'float')}{list(value.shape) or ''} {name}"
             for name, value in self.friendly.items()
         )
         model = onnx.parser.parse_model(
             f'<ir_version: 10, opset_import: ["": {OPSET}]> '
-            f"g ({inputs}) => ({outputs}) {{ {' '.join([*self._lines, *tests])} }}"
+            f"g ({inputs}) => ({outputs}) {{ {' '.join(self._lines)} }}"
         )
         for name, value in self._weights.items():
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
@@ -219,15 +194,14 @@ def differs(got: np.ndarray, want: np.ndarray, jittered: Sequence[np.ndarray]) -
     return f"{wrong.sum()} of {wrong.size}, such as {got[wrong][0]} for {want[wrong][0]}"
 
 
-def sweep(batch: Batch, backend: str, observed: bool, **options: Any) -> Iterator[Difference | str]:
+def sweep(batch: Batch, backend: str, **options: Any) -> Iterator[Difference | str]:
     """The name of each case that ran on the backend, and each difference."""
-    model = batch.model(observed)
+    model = batch.model()
     options |= {"target": "cpu", "threads": 1, "search": "op", "inputs": [batch.friendly] * 2}
     options["backends"] = list(dict.fromkeys([backend, "onnxruntime"]))
     listing = collage.optimize(model, dry_run=True, **options)
     own = {node for node, able in listing["supports"].items() if backend in able}
     own.update(*(c["nodes"] for c in listing["candidates"] if c["backend"] == backend))
-    own = {node for node in own if not node.endswith("_missing")}
     pins = {node: backend if node in own else "onnxruntime" for node in listing["supports"]}
     taken = {batch.case(node).name for node, chosen in pins.items() if chosen == backend}
     if not taken:
@@ -237,24 +211,22 @@ def sweep(batch: Batch, backend: str, observed: bool, **options: Any) -> Iterato
             warnings.simplefilter("always", UserWarning)
             module = collage.optimize(model, pin=pins, **options)
     except (collage.CheckError, collage.ModelError) as error:
-        yield Difference(
-            min(taken) + " and others", backend, "its own checks", observed, str(error)
-        )
+        yield Difference(min(taken) + " and others", backend, "its own checks", str(error))
         return
     yield from sorted(taken)
     for doubt in (str(w.message) for w in doubts if w.category is UserWarning):
         node = re.search(r"c\d+_", doubt)  # a pinned candidate that fails is used, with a warning
         name = batch.case(node[0]).name if node else "a model"
-        yield Difference(name, backend, "its own checks", observed, doubt)
+        yield Difference(name, backend, "its own checks", doubt)
     for row in module.report["rejected"]:
         if "variant" in row and row["backend"] == backend:
             name = batch.case(row["nodes"][0]).name
-            yield Difference(name, backend, "its own checks", observed, row["reason"])
+            yield Difference(name, backend, "its own checks", row["reason"])
     for kind, call in batch.calls.items():
         got, (want, *jittered) = module.run(call), batch.answers[kind]
         for name in (name for name in batch.outputs if batch.case(name).name in taken):
             if detail := differs(got[name], want[name], [other[name] for other in jittered]):
-                yield Difference(batch.case(name).name, backend, kind, observed, detail)
+                yield Difference(batch.case(name).name, backend, kind, detail)
 
 
 def run(
@@ -266,12 +238,11 @@ def run(
     for start in range(0, len(listed), _CASES_A_MODEL):
         batch = Batch(listed[start : start + _CASES_A_MODEL], seed)
         for backend in backends:
-            for observed in (False, True):
-                for result in sweep(batch, backend, observed, **options):
-                    if isinstance(result, str):
-                        taken.add((backend, result))
-                    else:
-                        found.append(result)
+            for result in sweep(batch, backend, **options):
+                if isinstance(result, str):
+                    taken.add((backend, result))
+                else:
+                    found.append(result)
     return Counter(backend for backend, _ in taken), found
 
 

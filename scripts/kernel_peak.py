@@ -22,7 +22,7 @@ import numpy as np
 import onnx
 
 from collage.backends import registry
-from collage.backends.tiled.microkernels.table import FLOAT32
+from collage.backends.tiled.formats.table import FLOAT32
 from collage.cache import Cache
 from collage.graph.form import arranged
 from collage.optimizer.accuracy.calibration import Calibrator

@@ -3,6 +3,8 @@ import os
 import pytest
 
 from collage.api import optimize as api
+from collage.optimizer.measure.hard_checks import HardChecker
+from collage.optimizer.measure.measurer import Measurer
 from collage.settings.options import Options
 from collage.workers.scratch import keeping_worker
 
@@ -27,6 +29,25 @@ def one_worker(request):
         return
     with keeping_worker():
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_kernels_are_right(monkeypatch):
+    """Another candidate takes the place of one that is wrong, so nothing else would show it."""
+    wrong, note, judge = [], Measurer._note, HardChecker._judge
+
+    def seen(piece, cost):
+        ours = type(getattr(piece, "backend", None)).__name__ in ("Tiled", "Untuned")
+        if ours and "wrong values" in (cost.fault or ""):
+            wrong.append((piece.match.pattern, piece.variant.name, cost.fault))
+        return cost
+
+    monkeypatch.setattr(Measurer, "_note", lambda self, *given: note(self, given[0], seen(*given)))
+    monkeypatch.setattr(
+        HardChecker, "_judge", lambda self, c, *rest: seen(c, judge(self, c, *rest))
+    )
+    yield wrong
+    assert wrong == []
 
 
 class Unraced(Options):

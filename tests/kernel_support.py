@@ -13,7 +13,7 @@ from tvm import tirx
 from collage.backends import registry
 from collage.backends.shared.numbers import bits_as, cast, lanes_of
 from collage.backends.tiled.codegen.writer import shuffle
-from collage.backends.tiled.microkernels import dots
+from collage.backends.tiled.formats import instructions
 from collage.cache import Cache
 from collage.graph import layout, sizes
 from collage.graph.form import Form, arranged, as_stored
@@ -55,21 +55,22 @@ def narrow_offered(model, calls, formats, **options):
 def results(model, calls, keep=lambda candidate: True, **options):
     """For each variant, call and output: the candidate, what it gave, and ONNX Runtime's value."""
     catalog, candidates = offered(model, **options)
-    for candidate, name, got, values in _run(model, calls, catalog, filter(keep, candidates)):
+    for candidate, name, got, values in run(model, calls, catalog, filter(keep, candidates)):
         yield candidate, got, values[name]
 
 
 def narrow_results(model, calls, formats, keep=lambda candidate: True, **options):
     """As `results`, with what exact arithmetic on the rounded operands gives before the last."""
     catalog, candidates = narrow_offered(model, calls, formats, **options)
-    for candidate, name, got, values in _run(model, calls, catalog, filter(keep, candidates)):
+    for candidate, name, got, values in run(model, calls, catalog, filter(keep, candidates)):
         group, narrow = candidate.group, candidate.variant.narrow
         inputs = {each: values[each] for each in group.inputs}
         rounded = emulated(group, narrow, inputs, sizes.measure(group.symbols, values), 1)
         yield candidate, got, rounded[name], values[name]
 
 
-def _run(model, calls, catalog, candidates):
+def run(model, calls, catalog, candidates):
+    """For each candidate, call and output: those, what it gave, and all the reference's values."""
     candidates, graph = list(candidates), catalog.graph
     exposed = onnx.ModelProto.FromString(model.SerializeToString())
     del exposed.graph.output[:]
@@ -121,7 +122,7 @@ def emulate_extensions(monkeypatch):
         return sum(parts, sums)
 
     def bfloat16(dtype, name, sums, left, right):
-        return dots.two_multiply_adds(sums, left, right)
+        return instructions.two_multiply_adds(sums, left, right)
 
     monkeypatch.setattr(tirx, "call_llvm_pure_intrin", dot)
     monkeypatch.setattr(tirx, "call_pure_extern", bfloat16)

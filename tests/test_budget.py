@@ -4,6 +4,7 @@ import itertools
 import json
 
 import numpy as np
+import onnx
 import pytest
 from models import assert_same, expected, failures, normal, parse
 from rounding_backend import Rounding, branches, calls, formats, within
@@ -175,13 +176,22 @@ def test_with_no_emulation_errors_come_from_the_kernel_itself(module, tmp_path):
 
 
 def test_narrow_weights_make_the_file_smaller_and_other_sizes_still_run(tmp_path):
-    model, data = branches("N", 256), calls(width=256)
+    """With no input of floats it needs no guard, and so no float32 for a plain path."""
+    model = branches("N", 256)
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT8
+    for node in model.graph.node[:3]:
+        node.input[0] = "wide"
+    model.graph.node.insert(0, onnx.helper.make_node("Cast", ["x"], ["wide"], to=1))
+    data, other = (
+        [{"x": call["x"].astype("i1")} for call in each]
+        for each in (calls(width=256), calls(2, rows=3, width=256))
+    )
     for name, budget in (("wide", None), ("narrow", 0.2)):
         within(budget, model, inputs=data, precision=budget and "int8").save(tmp_path / name)
     saved = (tmp_path / "wide").stat().st_size - (tmp_path / "narrow").stat().st_size
     assert saved > 0.7 * 4 * 256 * 256 * 4
     with pytest.warns(UserWarning, match="original graph"):
-        error = error_on(collage.load(tmp_path / "narrow"), model, calls(2, rows=3, width=256))
+        error = error_on(collage.load(tmp_path / "narrow"), model, other)
     assert 1e-4 < error < 0.03
 
 

@@ -1,101 +1,132 @@
-"""A call that fails a guard is run again on a program that assumes nothing."""
+"""A fast path that assumes something about values checks it, or the call takes a plain one."""
 
-import ctypes
-from dataclasses import replace
-
-import decoders
+import kernel_support
 import numpy as np
 import pytest
-from decoders import DIMS, Conversation
-from handmade import with_guard
-from models import assert_same, expected, normal, parse
+from models import assert_same, expected, failures, normal, parse, placed
 
 import collage
+from collage.backends.tiled import Tiled
 from collage.errors import GuardFailed
-from collage.runtime.format import archive
-from collage.runtime.jobs import Bench
-from collage.runtime.packing import Weight
-from collage.tools.cli import main
 
-OPTIONS = {"backends": "tvm-tiled", "search": "op"}
-MODEL = parse("g (float[n,8] x) => (float[n,20] y) { y = MatMul(x, w) }", w=normal(8, 20))
-USUAL, HUGE = {"x": normal(3, 8)}, {"x": normal(3, 8) + 1000}
+NAN, INF = np.nan, np.inf
 
 
-@pytest.fixture(scope="module")
-def both():
-    """A module with a guard, and the same with none, whose weights have other names."""
-    plain = collage.optimize(MODEL, dims="n=1..8", **OPTIONS).contents
-    fast, program = with_guard(plain, "*DATA(float, 0) > 99"), plain.program
-    weights = tuple(replace(each, source=f"plain {each.source}") for each in program.weights)
-    more = {f"plain {name}": array for name, array in plain.weights.items()}
-    fast = replace(fast, weights=plain.weights | more)
-    return fast, replace(
-        plain.every_branch[0], program=replace(program, weights=weights), others=()
-    )
+class Eager(Tiled):
+    """Its guarded kernels always win."""
+
+    def cost(self, match, variant, measured_ms):
+        return measured_ms / (1000 if variant.guards or variant.assumes or variant.narrow else 1)
 
 
-@pytest.mark.parametrize("home", ["plain", "branches"])
-def test_the_plain_program_is_loaded_late_and_counted(both, home, tmp_path, monkeypatch):
-    fast, plain = both
-    contents = replace(fast, **{home: plain.program if home == "plain" else (plain,)})
-    archive.write(contents, tmp_path / "m")
-    packed, pack = [], Weight.pack
-    monkeypatch.setattr(Weight, "pack", lambda w, a: packed.append(w.source) or pack(w, a))
-    module, y = collage.load(tmp_path / "m"), np.zeros((3, 20), "f")
-    assert_same(module.run(USUAL), expected(MODEL, USUAL))
-    assert set(packed) == {"w"}
-    for call in (HUGE, USUAL, {"x": HUGE["x"].astype(">f4")}):
-        want = expected(MODEL, {"x": call["x"].astype("f")})
-        assert_same(module.run(call), want)
-        module.run(call, into={"y": y})
-        assert_same({"y": y}, want)
-    assert packed.count("plain w") == 1
-    assert module.stats == {"calls": 7, "fallback_calls": 0, "guarded_calls": 4}
+def changed(array, where, value):
+    array = array.copy()
+    array[where] = value
+    return array
 
 
-def test_with_no_plain_program_an_engine_serves_it_and_alone_it_raises(both):
-    fast, _ = both
-    with pytest.warns(UserWarning, match="assume"):
-        assert_same(collage.Module(fast).run(HUGE), expected(MODEL, HUGE))
-    with pytest.raises(GuardFailed):
-        Bench("cpu", 1).evaluate(fast.program, fast.weights, HUGE, {"n": 3})
+def quick(model, backend, **options):
+    return collage.optimize(model, backends=[backend], search="op", threads=1, **options)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("in_place", [True, False])
-def test_a_streams_state_stays_right(in_place):
-    model = decoders.grouped()
-    contents = collage.optimize(model, dims=DIMS, **OPTIONS).contents
-    plain = contents.program if in_place else replace(contents.program, in_place={})
-    module = collage.Module(replace(with_guard(contents, "*DATA(long, 0) == 7"), plain=plain))
-    stream, talk = module.stream(), Conversation(model)
-    for count, first in ((5, 7), (1, 0), (1, 7), (4, 7), (2, 0), (1, 0)):
-        step = talk.step(count)
-        step["input_ids"][0, 0] = first
-        assert_same(stream.run(step), talk.follow(expected(model, talk.call(step))))
-    assert_same(stream.state, talk.past)
-    assert module.stats == {"calls": 6, "fallback_calls": 0, "guarded_calls": 3}
+def test_winograd_leaks_nothing_into_windows_that_do_not_touch_it():
+    text = """g (float[1,32,33,34] x) => (y) {
+        c = Conv<pads=[1,1,1,1]>(x, w)  y = Where(valid, c, zero) }"""
+    model = parse(text, w=normal(32, 32, 3, 3), valid=np.arange(34) < 13, zero=np.float32(0))
+    module, x = quick(model, Eager()), normal(1, 32, 33, 34)
+    assert "winograd" in str([group["variant"] for group in module.report["groups"]])
+    usual = [x, 1e6 * x, 1e-6 * x, 0 * x, changed(x, np.s_[..., 14:], 0)]
+    odd = [changed(x, np.s_[:, :n, :, 14:], v) for v in (-9999, 1e20, NAN, INF) for n in (1, 32)]
+    for calls, guarded in ((usual, 0), (odd, len(odd))):
+        for each in calls:
+            assert_same(module.run({"x": each}), expected(model, {"x": each}))
+        assert guarded / 2 <= module.stats["guarded_calls"] <= guarded
+    assert module.stats["fallback_calls"] == 0
 
 
-@pytest.mark.slow
-def test_a_c_library_takes_the_plain_path_too(both, tmp_path):
-    fast, plain = both
-    archive.write(replace(fast, plain=plain.program), tmp_path / "rows.collage")
-    assert main(["bundle", str(tmp_path / "rows.collage"), "--c", "-o", str(tmp_path)]) == 0
-    rows, model, context = (
-        ctypes.CDLL(tmp_path / "librows.so"),
-        ctypes.c_void_p(),
-        ctypes.c_void_p(),
-    )
-    assert not rows.rows_load(bytes(tmp_path / "rows.weights"), 0, ctypes.byref(model))
-    assert not rows.rows_new_context(model, ctypes.byref(context))
-    for call in (USUAL, HUGE, USUAL):
-        x, y = (
-            np.array([call["x"].ctypes.data, (s := np.array([3, 8])).ctypes.data, 2 | 1 << 32]),
-            np.zeros(3, int),
-        )
-        assert not rows.rows_run(context, x.ctypes, 1, y.ctypes, 1), s
-        got = np.ctypeslib.as_array((ctypes.c_float * 60).from_address(int(y[0]))).reshape(3, 20)
-        assert_same({"y": got}, expected(MODEL, call))
-    assert (rows.rows_calls(model), rows.rows_guarded_calls(model)) == (3, 1)
+def test_a_kernel_whose_guard_fails_on_the_users_calls_is_not_placed():
+    model = parse("g (float[1,32,32,32] x) => (y) { y = Conv(x, w) }", w=normal(32, 32, 3, 3))
+    calls = [{"x": normal(1, 32, 32, 32)}, {"x": changed(normal(1, 32, 32, 32), (0, 1, 2), NAN)}]
+    module = quick(model, Eager(), inputs=calls)
+    assert_same(module.run(calls[1]), expected(model, calls[1]))
+    assert module.stats["guarded_calls"] == 0
+
+
+@pytest.mark.parametrize("backend", ["onednn", "openvino"])
+def test_a_library_keeps_a_nan_that_the_model_makes_itself(backend):
+    text = """g (float[1,4,40] x) => (y) {
+        l = Log(x)  a = Conv(l, w)  r = Relu(a)  b = Conv(r, w)  y = Relu(b) }"""
+    model, x = parse(text, w=normal(4, 4, 3)), np.abs(normal(1, 4, 40))
+    try:
+        module = quick(model, backend, inputs={"x": x})
+    except collage.UnavailableError as error:
+        pytest.skip(str(error))
+    assert placed(module)["r"] == placed(module)["y"] == backend
+    for each in (x, changed(x, np.s_[..., 9], -1), changed(x, np.s_[..., 30], NAN)):
+        assert_same(module.run({"x": each}), expected(model, {"x": each}))
+    assert module.stats == {"calls": 3, "fallback_calls": 0, "guarded_calls": 2}
+
+
+def test_weights_in_blocks_keep_an_infinity():
+    text = """g (float[2,64] x) => (y) {
+        p = com.microsoft.MatMulNBits<K=64, N=24, bits=4, block_size=32>(x, w, s)  y = Tanh(p) }"""
+    steps = np.random.default_rng(0).integers(256, size=(24, 2, 16), dtype="u1")
+    model = parse(text, w=steps, s=normal(24, 2) / 50)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    module, x = quick(model, Eager()), normal(2, 64)
+    for each in (x, changed(x, (0, 7), INF), changed(x, (1, 3), NAN)):
+        assert_same(module.run({"x": each}), expected(model, {"x": each}))
+    assert module.stats == {"calls": 3, "fallback_calls": 0, "guarded_calls": 2}
+
+
+def error(got, want):
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def test_integer_kernels_take_their_scales_from_the_call():
+    text = """g (float[1,16,9,9] x) => (y) {
+        a = Conv<pads=[1,1,1,1]>(x, w)  r = Relu(a)  d = Conv<group=16>(r, k)  b = Conv(d, v)
+        f = Flatten<axis=2>(b)  y = MatMul(f, m) }"""
+    shapes = {"w": (16, 16, 3, 3), "k": (16, 1, 3, 3), "v": (16, 16, 1, 1), "m": (49, 8)}
+    model = parse(text, **{name: normal(*shape) for name, shape in shapes.items()})
+    fitted = [{"x": 1 + normal(1, 16, 9, 9, seed=seed)} for seed in range(6)]
+    catalog, found = kernel_support.narrow_offered(model, fitted, ["int8", "int16"])
+    found = list(filter(kernel_support.one_of_each(), found))
+    calls = [{"x": np.float32(gain) * fitted[0]["x"]} for gain in (1, 1e-4, 0.1, 0.5, 3, 12)]
+    errors = {}
+    for candidate, name, got, values in kernel_support.run(model, calls, catalog, found):
+        errors.setdefault(candidate, []).append(error(got, values[name]))
+    assert {"matmul", "conv_relu"} <= {candidate.match.pattern for candidate in errors}
+    for candidate, (usual, *others) in errors.items():
+        assert max(others) < 1.6 * usual + 1e-4, kernel_support.label(candidate)
+    for candidate in found:
+        with pytest.raises(GuardFailed):
+            broken = {"x": changed(fitted[0]["x"], (0, 3, 4, 4), NAN)}
+            list(kernel_support.run(model, [broken], catalog, [candidate]))
+
+
+def test_hidden_keys_and_values_do_not_set_attentions_scale():
+    kind = "float[1,2,20,16]"
+    text = f"""g ({kind} q, {kind} k, {kind} v) => (y) {{ t = Transpose<perm=[0,1,3,2]>(k)
+        s = MatMul(q, t)  u = Where(seen, s, low)  p = Softmax(u)  y = MatMul(p, v) }}"""
+    model = parse(text, seen=np.arange(20) < 15, low=np.float32(-1e30))
+    call = {name: normal(1, 2, 20, 16, seed=ord(name)) for name in "qkv"}
+    loud = call | {name: changed(call[name], np.s_[:, :, 15:], 1e4) for name in "kv"}
+    found = list(kernel_support.narrow_results(model, [loud], ["int16"]))
+    if not found:
+        pytest.skip("this CPU has no products of 16-bit integers")
+    assert max(error(got, want) for _, got, _, want in found) < 1e-3
+
+
+def test_a_budget_holds_on_inputs_unlike_the_calibration():
+    text = "g (float[8,64] x) => (y) { a = MatMul(x, w)  y = Tanh(a) }"
+    model = parse(text, w=changed(normal(64, 64) / 8, 5, 0))
+    calls = [{"x": normal(8, 64, seed=seed)} for seed in range(40)]
+    module = quick(model, Eager(), inputs=calls[:16], max_error=0.02)
+    assert module.report["budget"]["error"] > 1e-5 and not failures(module)
+    for call in calls[16:]:
+        module.run(call)
+    assert module.stats["guarded_calls"] <= 1
+    x = calls[0]["x"]
+    for odd in (changed(x, np.s_[:, 5], 1e9), 1 + x / 100, 30 * x, changed(x, (0, 0), NAN)):
+        assert_same(module.run({"x": odd}), expected(model, {"x": odd}))

@@ -1,7 +1,6 @@
 """What can arrive at a group, and the hard calls that are made from that."""
 
 import numpy as np
-import pytest
 from models import expected, normal, parse
 
 from collage.graph.group import Group
@@ -54,23 +53,6 @@ def test_integers_are_bounded_by_tables_sizes_and_constants():
     }
 
 
-@pytest.mark.parametrize(
-    ("ending", "observed"),
-    [
-        ("y = Identity(s)", set()),
-        ("y = IsNaN(s)", {"x", "r", "m", "s"}),
-        ("y = Equal(s, s)", {"x", "r", "m", "s"}),
-        ("y = Less(s, infinity)", {"x", "r", "m", "s"}),
-        ("y = Greater(s, half)", {"s"}),
-    ],
-)
-def test_a_test_for_missing_values_sees_further_back_than_a_threshold(ending, observed):
-    text = f"g (float[2,4] x) => (y) {{ r = Relu(x)  m = MatMul(r, w)  s = Tanh(m)  {ending} }}"
-    model = parse(text, w=normal(4, 4), half=np.float32(0.5), infinity=np.float32(np.inf))
-    graph, _ = imported(model)
-    assert graph.observed - graph.constants.keys() == observed
-
-
 def test_a_model_of_tokens_has_no_nan_to_observe():
     text = """g (int64[3] ids) => (y) { e = Gather(table, ids)  p = Mul(e, e)  v = ReduceMean(p)
         a = Add(v, tiny)  d = Sqrt(a)  n = Div(e, d)  y = IsNaN(n) }"""
@@ -99,13 +81,10 @@ def test_a_softmax_must_subtract_its_peak():
     assert faults(checks, lambda x: shares(np.exp(x))) >= {hard_values.LARGE, hard_values.TIES}
 
 
-def test_nan_is_asked_for_only_where_the_model_can_observe_it():
-    for ending, wanted in (("IsNaN", {hard_values.NAN}), ("Neg", set())):
-        checks = checks_of(
-            parse(f"g (float[4,9] x) => (y) {{ r = Relu(x)  y = {ending}(r) }}"), "r"
-        )
-        assert faults(checks, lambda x: {"r": np.maximum(x, 0)}) == set()
-        assert faults(checks, lambda x: {"r": np.fmax(x, 0)}) == wanted
+def test_nan_is_asked_for_wherever_it_can_arrive():
+    checks = checks_of(parse("g (float[4,9] x) => (y) { r = Relu(x)  y = Neg(r) }"), "r")
+    assert faults(checks, lambda x: {"r": np.maximum(x, 0)}) == set()
+    assert faults(checks, lambda x: {"r": np.fmax(x, 0)}) == {hard_values.NAN}
 
 
 def test_integers_reach_their_ends_while_indices_and_divisors_stay_valid():
@@ -122,7 +101,7 @@ def test_integers_reach_their_ends_while_indices_and_divisors_stay_valid():
 def test_a_step_after_rounding_is_not_judged():
     text = "g (float[4,9] x) => (a, b, m) { m = MatMul(x, w)  a = ArgMax(m)  b = ArgMax(x) }"
     checks = checks_of(parse(text, w=normal(9, 9)))
-    assert checks[hard_values.TIES][1].keys() == {"b", "m"}
     assert (
-        checks[hard_values.EXTREMES][1].keys() == checks[hard_values.INFINITIES][1].keys() == {"b"}
+        checks[hard_values.TIES][1].keys() == checks[hard_values.INFINITIES][1].keys() == {"b", "m"}
     )
+    assert checks[hard_values.EXTREMES][1].keys() == {"b"}

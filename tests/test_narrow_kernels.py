@@ -150,11 +150,6 @@ def test_an_outlying_channel_does_not_spoil_the_others():
     assert assert_rounded(found)
 
 
-def test_a_product_whose_nan_the_model_can_see_stays_wide():
-    model = parse("g (float[4,8] x) => (y) { z = MatMul(x, w)  y = IsNaN(z) }", w=normal(8, 8))
-    assert kernel_support.narrow_offered(model, [{"x": normal(4, 8)}], ERRORS)[1] == []
-
-
 @needs_avx2
 @pytest.mark.parametrize(
     ("level", "extensions", "ways"),

@@ -313,4 +313,17 @@ def test_a_left_operand_in_bytes_is_rounded_block_by_block(bits, size, points, l
             blocks = np.rint(blocks * factor) / factor
         assert_same({"y": got}, expected(exact, {"x": blocks.reshape(1, -1, 256)}))
         names.add(candidate.variant.name)
-    assert len(names) == 1 + (bits == 4 or bool({"avx512_vnni", "avx_vnni"} & host.flags()))
+    assert len(names) == 2 + (bits == 4 or bool({"avx512_vnni", "avx_vnni"} & host.flags()))
+
+
+@pytest.mark.parametrize("kind", ["MatMul", "Gemm", "Conv"])
+def test_a_product_with_no_bias_is_scaled(kind):
+    shape, weight = ([1, 32, 5], (8, 32, 1)) if kind == "Conv" else ([6, 32], (32, 8))
+    text = f"""g (float{shape} x) => (y) {{
+        a = QuantizeLinear(x, s, z)  b = DequantizeLinear(a, s, z)
+        w = DequantizeLinear(bytes, ws)  c = {kind}(b, w)  y = QuantizeLinear(c, s, z) }}"""
+    steps = np.random.default_rng(0).integers(-60, 60, weight, "i1")
+    model = parse(text, s=np.float32(0.03), ws=np.float32(4e-3), z=np.uint8(127), bytes=steps)
+    found = kernel_support.results(model, [{"x": normal(*shape)}], lambda c: len(c.group.nodes) > 3)
+    gaps = [np.abs(got - want.astype(int)).max() for c, got, want in found]
+    assert gaps and max(gaps) <= 1

@@ -94,7 +94,7 @@ def test_a_pale_picture_is_normalized_without_losing_digits(backend):
     x[0, 0, 100:104, 40:200], x[0, 1] = 0, 200 + normal(256, 256)
     centred = x - x.mean((2, 3), float, keepdims=True)
     exact = centred / np.sqrt((centred**2).mean((2, 3), keepdims=True) + 1e-5)
-    assert not refused
+    assert bool(refused) == (backend == "openvino")
     np.testing.assert_allclose(module.run({"x": x})["y"], exact, rtol=1e-4, atol=5e-5)
 
 
@@ -112,10 +112,10 @@ def test_missing_values_are_found_after_layers_that_could_lose_them(backend):
     assert np.argwhere(got["y"][0] == -1)[:, 1:].tolist() == [[1, 2]] * 8
     assert np.argwhere(got["endless"][0])[:, 1:].tolist() == [[4, 4]] * 8
     assert_same(got, expected(model, {"x": x}))
-    assert "a" not in refused and (backend == "tvm" or "can observe" in refused["r"])
+    assert "a" not in refused and module.stats["guarded_calls"] == (backend != "tvm")
 
 
-def test_tvm_keeps_nan_even_where_the_model_does_not_look():
+def test_tvm_keeps_nan():
     text = """g (float[19] x) => (r, c, s, m) {
         r = Relu(x)  c = Clip(x, low, high)  s = Sign(x)  m = ReduceMax(x) }"""
     module, _ = pinned("tvm", parse(text, low=np.float32(0), high=np.float32(6)))

@@ -76,14 +76,9 @@ FLOATS, INTEGERS = "g (float[4,16] x) => (y)", "g (int64[8] x) => (y)"
             One("ArgMax", last_argmax),
             X["x"] * 0,
         ),
-        (
-            f"{FLOATS} {{ r = Relu(x)  y = IsNaN(r) }}",
-            One("Relu", relu_that_loses_nan),
-            WITH_A_GAP["x"],
-        ),
         (f"{INTEGERS} {{ y = Neg(x) }}", One("Neg", negative_in_32_bits), np.full(8, 10**11)),
     ],
-    ids=["large", "ties", "nan", "int64"],
+    ids=["large", "ties", "int64"],
 )
 def test_a_kernel_that_is_right_only_on_friendly_values_is_not_placed(text, backend, later):
     module = optimized(parse(text), {"x": later}, backends=[backend], threads=1)
@@ -97,18 +92,25 @@ def test_a_kernel_that_is_right_only_on_friendly_values_is_not_placed(text, back
     [
         (f"{FLOATS} {{ y = Softmax(x) }}", One("Softmax", reordered_softmax), X["x"]),
         (f"{FLOATS} {{ t = Tanh(x)  y = Softmax(t) }}", One("Softmax", naive_softmax), X["x"]),
-        (f"{FLOATS} {{ y = Relu(x) }}", One("Relu", relu_that_loses_nan), X["x"]),
         (
             "g (int8[8] x) => (y) { wide = Cast<to=7>(x)  y = Neg(wide) }",
             One("Neg", negative_in_32_bits),
             np.full(8, -128, np.int8),
         ),
     ],
-    ids=["another order", "bounded floats", "nan unobserved", "bounded integers"],
+    ids=["another order", "bounded floats", "bounded integers"],
 )
 def test_a_kernel_that_is_right_on_all_that_can_arrive_is_placed(text, backend, data):
     module = optimized(parse(text), {"x": data}, backends=[backend], threads=1)
     assert placed(module)["y"] == "one" and not failures(module)
+
+
+def test_a_kernel_that_only_loses_nan_is_placed_behind_a_guard():
+    model = parse(f"{FLOATS} {{ y = Relu(x) }}")
+    module = optimized(model, X, backends=[One("Relu", relu_that_loses_nan)], threads=1)
+    assert placed(module)["y"] == "one" and module.stats["guarded_calls"] == 0
+    assert np.isnan(module.run(WITH_A_GAP)["y"]).sum() == np.isnan(WITH_A_GAP["x"]).sum()
+    assert module.stats["guarded_calls"] == 1
 
 
 def test_equal_nodes_are_judged_by_what_can_arrive_at_each():

@@ -21,6 +21,8 @@ from collage.targets.base import Target
 from collage.workers.process import JobRunner
 from collage.workers.progress import Progress
 
+_LARGEST = float(np.finfo(np.float32).max)
+
 
 class Refusal(Exception):
     """Raised by a backend, with the reason, for a match that it cannot run."""
@@ -41,6 +43,8 @@ class Match:
 
     members: tuple["Match", ...] = ()
     """The matches that it joins, if it is a merge."""
+    family: "Family | None" = field(default=None, compare=False, repr=False)
+    """The one that found it. The core sets this."""
 
     def __getitem__(self, name: str) -> Expr:
         """A named part: its call if the group makes it, or else the value that comes in."""
@@ -130,6 +134,19 @@ class Channels:
     mean_square: np.ndarray
     rows: np.ndarray
     """A random sample, rows by channels: up to 2,048 rows, and a million elements."""
+    lows: np.ndarray
+    highs: np.ndarray
+    """As `low` and `high`, with a row for each call."""
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What a guard checks of a float32 value on each call. By default, that all of it is finite."""
+
+    low: float = -_LARGEST
+    high: float = _LARGEST
+    least_deviation: float = 0.0
+    """Of all its elements from their mean."""
 
 
 class Calibration(Protocol):
@@ -142,6 +159,9 @@ class Calibration(Protocol):
 
         Any other costs a run of the reference over all the calls.
         """
+
+    def usual(self, name: str) -> Bounds:
+        """What a value keeps within on calls like the user's, to guard a fixed scale with."""
 
     def weight(
         self, name: str, shape: Sequence[int], dtype: str, make: Callable[[], np.ndarray]
@@ -172,6 +192,10 @@ class Variant:
     """
     one_thread: bool = False
     """Whether its `TirKernel`'s parallel loops are made plain ones. The search sets this."""
+    assumes: Mapping[str, Bounds] = field(default_factory=dict)
+    """Inputs that it is right for only within bounds. A call outside them takes the plain path."""
+    guards: bool = False
+    """Whether its `TirKernel` checks values itself, and returns 1 to ask for the plain path."""
 
     def layout(self, value: str) -> str:
         return self.layouts.get(value, PLAIN)
@@ -286,6 +310,19 @@ class MeasurerView(Protocol):
         """Build these variants, check them and time them in turns. Nothing of it is cached."""
 
 
+@dataclass(frozen=True, eq=False)
+class Family:
+    """Kernels of one kind: where they apply, and their variants in any number format."""
+
+    variants: Callable[[Match, Target, Calibration | None], Iterable[Variant]]
+    """Those that spend none of an error budget or, given a calibration, those that round."""
+    patterns: Sequence[Pattern] = ()
+    rules: Sequence[FusionRule] = ()
+    matches: Callable[[Graph], Iterable[Match]] = lambda graph: ()
+    merges: Callable[[Sequence[Match]], Iterable[tuple[str, Sequence[Match]]]] = lambda matches: ()
+    """It is given the matches of all its backend's families."""
+
+
 class Backend(ABC):
     """A subclass needs a `name`, some `patterns` or `rules`, and `lower`."""
 
@@ -307,6 +344,27 @@ class Backend(ABC):
 
     def preview(self, catalog: CatalogView, cache: Cache | None, options: Options) -> None:  # noqa: B027
         """A dry run calls this in place of `prepare`. It must measure nothing."""
+
+    def families(self) -> Sequence[Family]:
+        """All that the core asks of it, but for `lower`. By default, its other members make one."""
+
+        def variants(match: Match, target: Target, data: Calibration | None) -> Iterable[Variant]:
+            if data:
+                return self.narrow_variants(match, target, data)
+            if match.members and (match.pattern, match.members) in rounding:
+                raise OnlyNarrow("it runs only under an error budget")
+            return self.variants(match, target)
+
+        def merges(matches: Sequence[Match]) -> Iterable[tuple[str, Sequence[Match]]]:
+            wide, narrow = (
+                [(name, tuple(members)) for name, members in find(matches)]
+                for find in (self.merges, self.narrow_merges)
+            )
+            rounding.update(set(narrow) - set(wide))
+            return wide + narrow
+
+        rounding: set[tuple[str, Sequence[Match]]] = set()
+        return [Family(variants, self.patterns, self.rules, self.matches, merges)]
 
     def matches(self, graph: Graph) -> Iterable[Match]:
         """Any that it finds by itself, beside those of its patterns and rules."""
@@ -365,6 +423,10 @@ class Engine(Backend):
     """Whether it can run a node whose output has a size that is not known beforehand."""
     forkable: ClassVar[bool] = True
     """Whether `refuses` may run in a forked process, where a crash costs one node."""
+
+    def apart(self, graph: Graph) -> Set[int]:
+        """The nodes that it takes only as regions of their own."""
+        return frozenset()
 
     @abstractmethod
     def refuses(self, node: Node, group: Group) -> str | None:

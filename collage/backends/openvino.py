@@ -3,20 +3,18 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from collage.backends.api import Calibration, Match, Narrow, Variant
 from collage.backends.shared.engine import OnnxEngine
-from collage.backends.shared.rules import LOSES_NAN
+from collage.backends.shared.rules import finite
 from collage.errors import first_line
 from collage.graph import integers, sizes
-from collage.graph.graph import Node
+from collage.graph.graph import Graph, Node
 from collage.graph.group import Group
-from collage.graph.intervals import hull
-from collage.graph.model import Model
+from collage.graph.intervals import ANYTHING, Interval, hull
 from collage.graph.operators import copied, operator
 from collage.runtime.externals import openvino as runtime
 from collage.runtime.spec import TensorSpec
@@ -59,8 +57,18 @@ class OpenVino(OnnxEngine):
             self._reasons[node.signature]
             or integers.too_wide(node, model, intervals)
             or integers.outside_table(node, intervals)
-            or _loses_nan(node, group)
         )
+
+    def apart(self, graph: Graph) -> set[int]:
+        return _exposed(graph)
+
+    def variants(self, match: Match, target: Target) -> Iterator[Variant]:
+        """A guard checks the inputs that lead to a node which would lose a NaN."""
+        doubtful: set[str] = set()
+        for node in reversed(match.group.nodes):
+            if _loses_nan(node, match.group.graph) or not doubtful.isdisjoint(node.outputs):
+                doubtful.update(node.inputs)
+        yield Variant(assumes=finite(match.group, sorted(doubtful)))
 
     def narrow_variants(
         self, match: Match, target: Target, calibration: Calibration
@@ -68,20 +76,8 @@ class OpenVino(OnnxEngine):
         assert isinstance(target, CpuTarget)
         multiplies = any(node.op in _PRODUCTS for node in match.group.nodes)
         if multiplies and target.extensions >= _BFLOAT16:
-            yield Variant("bf16", needs=_BFLOAT16, narrow=Narrow("bf16"))
-
-    def spelled(self, node: onnx.NodeProto, model: Model) -> list[onnx.NodeProto]:
-        """It finds a mean in one running sum. On what is centred already, that loses nothing."""
-        if operator(node) != "InstanceNormalization" or not _is_long(model.spec(node.input[0])):
-            return [node]
-        mean, centred = (f"collage/{part}/{node.output[0]}" for part in ("mean", "centred"))
-        normalization = onnx.NodeProto.FromString(node.SerializeToString())
-        normalization.input[0] = centred
-        return [
-            onnx.helper.make_node("GlobalAveragePool", node.input[:1], [mean]),
-            onnx.helper.make_node("Sub", [node.input[0], mean], [centred]),
-            normalization,
-        ]
+            wide = next(self.variants(match, target))
+            yield replace(wide, name="bf16", needs=_BFLOAT16, narrow=Narrow("bf16"))
 
 
 @functools.cache
@@ -96,6 +92,10 @@ def _reason(node: Node, group: Group) -> str | None:
             return f"it takes only numbers of a fixed shape, and {spec.name!r} is {spec.describe()}"
         if spec.dtype == "float64":
             return "it computes float64 in 32 bits"
+    if node.op == "InstanceNormalization" and _is_long(model.spec(node.inputs[0])):
+        return "it loses digits of the mean and the variance of so many pixels"
+    if node.op == "QuantizeLinear" and model.spec(node.outputs[0]).dtype.endswith("int16"):
+        return "it does not saturate what it rounds to 16 bits"
     if node.op == "Mod" and "float" in model.spec(node.inputs[0]).dtype:
         return "it takes a remainder from a rounded quotient"
     constants = [name for name in dict.fromkeys(node.inputs) if name in model.constants]
@@ -114,10 +114,24 @@ def _is_long(image: TensorSpec) -> bool:
     return image.opaque or sizes.bounds(math.prod(image.dims[2:]))[1] > _SHORT_SUM
 
 
-def _loses_nan(node: Node, group: Group) -> str | None:
-    if not group.keeps_nan or copied(node.source) or operator(node.source) in _KEEP_NAN:
-        return None
-    arriving = hull(group.graph.intervals[name] for name in node.inputs)
-    if arriving.finite or (node.op == "Softmax" and not arriving.nan and arriving.high < math.inf):
-        return None
-    return LOSES_NAN
+def _loses_nan(node: Node, graph: Graph, arriving: Interval | None = None) -> bool:
+    if copied(node.source) or operator(node.source) in _KEEP_NAN or not node.inputs:
+        return False
+    arriving = arriving or hull(graph.intervals[name] for name in node.inputs)
+    only_masked = node.op == "Softmax" and not arriving.nan and arriving.high < math.inf
+    return not (arriving.finite or only_masked)
+
+
+def _exposed(graph: Graph) -> set[int]:
+    """The first nodes to lose what the model makes itself. A guard must come just before each."""
+    made, found = dict(graph.escapes), set[int]()
+    for node in graph.nodes:
+        if not (own := [made[name] for name in node.inputs if name in made]):
+            continue
+        if _loses_nan(node, graph, hull(own)):
+            found.add(node.index)
+        elif node.op != "Softmax":
+            passed = hull(own) if copied(node.source) or node.op == "Add" else ANYTHING
+            floats = (name for name in node.outputs if not graph.intervals[name].finite)
+            made |= {name: hull([passed, made.get(name, passed)]) for name in floats}
+    return found

@@ -178,13 +178,14 @@ def _joined(plan: Plan, built: list[tuple[Part, Contents]], notes: list[str]) ->
     weights, branches = dict(base.weights), []
     reports: list[Report] = []
     for part, own in built:
-        read = dict.fromkeys(name for program in own.programs for name in program.sources)
+        read = dict.fromkeys(name for program in own.every_program for name in program.sources)
         renamed = {name: _added(weights, name, own.weights[name]) for name in read}
         main, *others = (_renamed(program, renamed) for program in own.programs)
         later = tuple(zip((work for work, _ in own.others), others, strict=True))
         needs = _needs(each.needs for other, each in built if other.options.cpu == part.options.cpu)
         when = part.case.when if part.case else {}
-        branches.append(Branch(when, main, later, own.ranges, own.work, own.limits, needs))
+        plain = own.plain and _renamed(own.plain, renamed)
+        branches.append(Branch(when, main, later, own.ranges, own.work, own.limits, needs, plain))
         reports.append(own.report | {"when": part.label})
     report: Report = reports[0] | {
         "branches": reports[1:],

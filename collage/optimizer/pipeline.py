@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ from collage.optimizer.measure.stored_errors import StoredErrors
 from collage.optimizer.measure.trials import TrialMaker
 from collage.optimizer.measure.untuned_reference import RelaxReference, UntunedReference
 from collage.optimizer.measure.yardstick import Yardstick
-from collage.optimizer.placement import forecast, ranges, replay
+from collage.optimizer.placement import forecast, plain, ranges, replay
 from collage.optimizer.placement.blame import blame
 from collage.optimizer.placement.levels import Search
 from collage.optimizer.placement.placer import Placement, Placer
@@ -61,6 +62,7 @@ from collage.workers.scratch import local_worker, scratch
 _ATTEMPTS = 8
 _UNFITTED = 3  # one in this many of the calls that choices are made on
 _TIGHTER = 0.9
+_MOST_GUARDED = 0.02  # of the calls that are checked
 
 
 def check_target(options: Options) -> None:
@@ -199,8 +201,15 @@ class _Run:
             fitting = real[: len(real) - len(real) // _UNFITTED]
             layers = LayerErrors(graph, real[::-1], reference, maker, runner, errors, progress)
             whole = ModelErrors(budget, real, self._checks, builder, maker, runner, errors)
+            others = [*real[len(fitting) :], *job.held_out]
+            calibrator = Calibrator(graph, reference, fitting, options.formats, others)
+            floats = (name for name in graph.model.inputs if graph.specs[name].dtype == "float32")
+            if not target.asynchronous:  # a GPU's narrow formats are floats, which need no scale
+                lowering.usual = {
+                    name: calibrator.usual(name) for name in floats if name not in graph.caches
+                }
             self._budgeted = _Budgeted(
-                Calibrator(graph, reference, fitting, options.formats),
+                calibrator,
                 PrecisionPlacer(budget, layers, whole, progress),
                 HeldOut(budget, job.held_out, real, reference, graph.model.outputs),
             )
@@ -224,29 +233,46 @@ class _Run:
             winners = [search.winner for search in searches if search.winner]
             spans = ranges.divide(self._catalog.graph, self._racer, winners)
             winner = self._placers[0].priced(ranges.serving(spans, 0))
-            contents = self._build(spans, winner)
             self._progress.say("Checking the saved module")
-            trial, path = self._racer.trial(winner), self._folder / "module"
+            contents, outcome = self._checked(spans, winner)
             narrow = any(span.placement.narrow for span in spans)
-            held_out = self._budgeted.held_out if self._budgeted else None
-            outcome = verify(
-                contents,
-                path,
-                trial,
-                winner.predicted_ms,
-                self._checks,
-                self._runner,
-                held_out,
-                narrow,
-            )
             if outcome.fault:
-                self._reject(spans, outcome.fault)
-            elif not narrow or self._within_budget(spans, outcome, groups is not None):
+                continue
+            if not narrow or self._within_budget(spans, outcome, groups is not None):
                 return contents, self._report(searches, spans, winner, outcome, interrupted)
         raise CheckError(
             f"No placement gave the reference's answers; the last had {outcome.fault}. "
             "If the model amplifies rounding, allow more with --rtol or --atol."
         )
+
+    def _checked(
+        self, spans: list[ranges.Span], winner: Placement
+    ) -> tuple[archive.Contents, Outcome]:
+        """The module, and its final check. If that fails, the groups at fault are rejected."""
+        placements, lowering = [span.placement for span in spans], self._lowering
+        entered = any(lowering.entry(each.candidates) for each in placements)
+        safe = None
+        if entered or any(each.guarded for each in placements):
+            safe = plain.place(self._placers[0], placements)
+        contents = self._build(spans, winner, safe, saved=False)
+        for point in range(len(self._placers)) if safe else ():
+            if safe and (outcome := self._racer.race([safe], point)[safe]).fault:
+                self._reject([safe], outcome.fault)
+                return contents, outcome
+        trial, path = self._racer.trial(winner), self._folder / "module"
+        held_out = self._budgeted.held_out if self._budgeted else None
+        narrow = any(each.narrow for each in placements)
+        parts = path, trial, winner.predicted_ms, self._checks, self._runner, held_out, narrow
+        outcome = verify(contents, *parts)
+        if not outcome.fault and outcome.guarded > _MOST_GUARDED * len(self._job.samples):
+            outcome.fault = (
+                f"a guard that fails on {outcome.guarded} of the calls that were checked"
+            )
+        if outcome.fault:
+            self._reject(placements, outcome.fault)
+        elif entered:  # which would have kept made-up calls from the kernels
+            outcome = verify(contents := self._build(spans, winner, safe, saved=True), *parts)
+        return contents, outcome
 
     def _searches(self, groups: list[dict[str, Any]] | None) -> list[Search]:
         """One for each size that is measured, once the backends have made their offers."""
@@ -297,18 +323,23 @@ class _Run:
         precision.tighten(reached * _TIGHTER * most / error)
         return False
 
-    def _reject(self, spans: list[ranges.Span], fault: str) -> None:
-        pieces = [piece for span in spans for piece in self._placers[0].pieces(span.placement)]
+    def _reject(self, placements: list[Placement], fault: str) -> None:
+        pieces = [piece for each in placements for piece in self._placers[0].pieces(each)]
         reasons = blame(pieces, self._job.samples, fault, self._maker, self._runner)
         for piece, reason in reasons.items():
             self._measurers[0].reject(piece, reason)
 
-    def _build(self, spans: list[ranges.Span], main: Placement) -> archive.Contents:
+    def _build(
+        self, spans: list[ranges.Span], main: Placement, safe: Placement | None, saved: bool
+    ) -> archive.Contents:
         job, graph, target = self._job, self._catalog.graph, self._catalog.target
-        programs = [(span.least_work, self._racer.trial(span.placement).program) for span in spans]
+        link = functools.partial(self._builder.model, saved=True) if saved else self._racer.link
+        programs = [(span.least_work, link(span.placement.candidates)) for span in spans]
+        otherwise = link(safe.candidates) if safe else None
+        every = [*(program for _, program in programs), *filter(None, [otherwise])]
         model = job.original
         region, weights = model.region(model.nodes, model.inputs, model.outputs)
-        sources = [name for _, program in programs for name in program.sources]
+        sources = [name for program in every for name in program.sources]
         restored = _restored(spans, set(weights).difference(sources, model.defaults))
         sources += [factor.source for factors in restored.values() for factor in factors]
         metadata = model.metadata | {"narrow_integers_within": integers.safe_inputs(graph)}
@@ -333,7 +364,8 @@ class _Run:
             others=tuple(programs[1:]),
             restored=restored,
             state=job.model.state,
-            objects=self._builder.objects(program for _, program in programs),
+            objects=self._builder.objects(every),
+            plain=otherwise,
         )
 
     def _report(

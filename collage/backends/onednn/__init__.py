@@ -21,7 +21,7 @@ from collage.backends.api import (
 from collage.backends.dsl import Shape, anything, op, scalar
 from collage.backends.onednn import narrow, post_ops
 from collage.backends.shared import expressions, matrices
-from collage.backends.shared.rules import LOSES_NAN, among, anchored
+from collage.backends.shared.rules import LOSES_NAN, among, anchored, finite, makes_nan
 from collage.graph import layout
 from collage.graph.graph import Var, dtype_of, op_name, shape_of
 from collage.graph.sizes import Dim, bounds
@@ -112,7 +112,8 @@ class _Call:
         strides = layout.strides(self.shape, self.form)
         self.tensors["dst"] = {"sizes": self.shape, "strides": strides, "at": len(self.arguments)}
         used = {kind, *(step["op"] for step in self.steps)}
-        if self.group.keeps_nan and not used <= _KEEP_NAN:
+        group, loses = self.group, not used <= _KEEP_NAN
+        if loses and makes_nan(group):
             raise Refusal(LOSES_NAN)
         spec = {"kind": kind, "tensors": self.tensors, "post_ops": self.steps} | settings
         if symbols := self.group.symbols:
@@ -120,7 +121,9 @@ class _Call:
         blob = json.dumps(spec, default=lambda size: asdict(size.stored())).encode()
         name = "onednn_ranges" if symbols else "onednn"
         kernel = ExternalKernel(self.arguments, name, blob, self.own)
-        return Variant(layouts=self.layouts, settings=kernel)
+        return Variant(
+            layouts=self.layouts, settings=kernel, assumes=finite(group, group.inputs * loses)
+        )
 
 
 def _window(call: Any, taps: Sequence[int]) -> dict[str, list[int]]:
@@ -271,7 +274,7 @@ class OneDnn(Backend):
         self, match: Match, target: Target, calibration: Calibration
     ) -> Iterator[Variant]:
         assert isinstance(target, CpuTarget)
-        if match.rule in ("convolution", "product") and not match.group.keeps_nan:
+        if match.rule in ("convolution", "product"):
             wide = _PRIMITIVES[match.rule](match)
             yield from narrow.variants(match.group, wide, target.extensions, calibration)
 

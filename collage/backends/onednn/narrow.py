@@ -16,7 +16,6 @@ from collage.runtime.packing import Weight, product, to_bfloat16
 
 _INSTRUCTIONS = {"bf16": ("avx512_bf16",), "int8": ("avx512_vnni", "avx_vnni")}
 """Without these it emulates bfloat16 slowly, and its sums of bytes saturate."""
-_ROOM = 1.1  # times the largest magnitude in calibration
 _TINY = 1e-30
 
 
@@ -77,11 +76,10 @@ class _Layer:
         def steps() -> np.ndarray:
             return np.asarray(np.maximum(np.abs(weight).max(others, keepdims=True), _TINY) / 127)
 
-        @functools.cache
+        usual = self.calibration.usual(source := self.node.source.input[0])
+
         def step() -> np.float32:
-            axis = 1 if self.node.op == "Conv" else -1
-            seen = self.calibration.channels(self.node.source.input[0], axis)
-            return np.float32(max(_ROOM * max(seen.high.max(), -seen.low.min()) / high, _TINY))
+            return np.float32(max(usual.high / high, _TINY))
 
         shape = [count if axis == self.columns else 1 for axis in range(weight.ndim)]
         factors = [
@@ -101,7 +99,8 @@ class _Layer:
             whole = np.clip(np.rint(x * self._array(scales["src_scale"])), low, high)
             return exact(whole * step(), product(map(self._array, factors)))
 
-        return self._variant("int8", "u8" if unsigned else "s8", emulation, factors, **scales)
+        found = self._variant("int8", "u8" if unsigned else "s8", emulation, factors, **scales)
+        return replace(found, assumes={**found.assumes, source: usual})
 
     def _stored(self, name: str, shape: Any, dtype: str, make: Any) -> Weight:
         return self.calibration.weight(f"onednn/{self.node.index}/{name}", shape, dtype, make)

@@ -10,6 +10,7 @@ from collage.graph.graph import Expr, dtype_of, op_name, shape_of
 from collage.graph.group import Group
 from collage.graph.sizes import Dim
 
+_LARGEST = 3.4028234663852886e38
 REDUCTIONS = ("sum", "max")
 FUNCTIONS = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "abs"]
 FUNCTIONS += ["sqrt", "exp", "erf", "tanh", "sigmoid", "where", "isnan"]
@@ -77,7 +78,9 @@ def _divide(a: Term, b: Term) -> Term:
 
 def _power(call: Expr, x: Term, exponent: Term) -> Term:
     square = term("multiply", x, x)
-    forms = {1: x, 2: square, 3: term("multiply", square, x), 0.5: term("sqrt", x)}
+    # The square root of minus infinity is NaN, where its power of 0.5 is infinity.
+    root = term("sqrt", term("where", term("subtract", -_LARGEST, x), math.inf, x))
+    forms = {1: x, 2: square, 3: term("multiply", square, x), 0.5: root}
     if exponent.op != "constant" or exponent.value not in forms:
         raise Refusal("it takes a power only if its exponent is one constant: 0.5, 1, 2 or 3")
     return forms[exponent.value]
@@ -167,8 +170,6 @@ def read(
                 return Term("load", argument=argument, shape=shape_of(value))
         if name == "astype" and dtype_of(call.args[0]) == "float32":
             return visit(call.args[0])
-        if name == "power" and group.keeps_nan and visit(call.args[1]).value == 0.5:
-            raise Refusal("the square root of -inf is NaN, where its power of 0.5 is inf")
         if name in _COMPOSED:
             return _COMPOSED[name](call, *map(visit, call.args))
         if name in FUNCTIONS:

@@ -3,13 +3,33 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from collage.backends.api import FusionRule
+from collage.backends.api import Argument, Bounds, FusionRule
 from collage.backends.shared.expressions import ELEMENTWISE
 from collage.graph.graph import op_name
 from collage.graph.group import Group
 
-LOSES_NAN = "it does not keep NaN and infinity as they are, and the model can observe them here"
+LOSES_NAN = "it does not keep NaN and infinity as they are, and the model can make them here"
 _FREE = ELEMENTWISE | {"relax.reshape"}
+
+
+def finite(group: Group, names: Iterable[Argument]) -> dict[str, Bounds]:
+    """`Variant.assumes`, for a kernel that does not keep a NaN or an infinity in these inputs."""
+    graph = group.graph
+    return {
+        name: Bounds()
+        for name in names
+        if isinstance(name, str) and group.keeps_nan and name in group.inputs
+        if graph.specs[name].dtype == "float32" and not graph.intervals[name].finite
+    }
+
+
+def makes_nan(group: Group) -> bool:
+    """Whether one of its nodes may give another a NaN or an infinity, though no input has any."""
+    return any(
+        name in group.graph.escapes and name not in group.inputs
+        for node in group.nodes
+        for name in node.inputs
+    )
 
 
 def among(operators: Iterable[str]) -> Callable[[Any], bool]:

@@ -104,7 +104,7 @@ class Catalog:
         """List the narrow candidates of every match that is listed, and of their merges."""
         for offers in self.offers.values():
             own = list(dict.fromkeys(c.match for c in self.wide if c.backend is offers.backend))
-            for match in (*own, *offers.narrow_merged(own)):
+            for match in (*own, *offers.only_narrow()):
                 self.candidates += offers.narrow(match, calibration)
 
     def add_smaller(self, nodes: Set[int], backends: Iterable[str]) -> bool:

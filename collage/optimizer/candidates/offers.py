@@ -3,11 +3,21 @@
 import functools
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from collage.backends.api import Backend, Calibration, Engine, Match, OnlyNarrow, Refusal, Variant
+from collage.backends.api import (
+    Backend,
+    Calibration,
+    Engine,
+    Family,
+    Match,
+    OnlyNarrow,
+    Refusal,
+    Variant,
+)
+from collage.backends.shared.rules import finite, makes_nan
 from collage.errors import UsageError, first_line
 from collage.graph.form import Form
 from collage.graph.graph import Graph
@@ -49,8 +59,23 @@ class Candidate:
         return self.variant.narrow.precision if self.variant.narrow else None
 
     @property
+    def guarded(self) -> bool:
+        """Whether it may ask for the plain path."""
+        return self.variant.guards or bool(self.variant.assumes)
+
+    @property
     def layouts(self) -> list[str]:
         return [layout for _, layout in (*self.inputs, *self.outputs)]
+
+    def given_finite(self) -> "Candidate | None":
+        """The same behind a guard, if that keeps every NaN and infinity from it."""
+        group, assumes = (
+            self.group,
+            finite(self.group, self.group.inputs) | dict(self.variant.assumes),
+        )
+        if assumes == self.variant.assumes or makes_nan(group):
+            return None
+        return replace(self, variant=replace(self.variant, assumes=assumes))
 
     def on_one_thread(self) -> "Candidate":
         name = ", ".join(filter(None, [self.variant.name, ONE_THREAD]))
@@ -61,7 +86,8 @@ class Candidate:
         """Equal for candidates that are the same kernel, wherever they are in whichever model."""
         match = self.match
         names = (self.backend.name, match.rule, match.pattern, self.variant.name)
-        return (self.group.key, *names, *self.layouts)
+        checked = [at for at, name in enumerate(self.group.inputs) if name in self.variant.assumes]
+        return (self.group.key, *names, *self.layouts, *checked)
 
 
 class Offers(ABC):
@@ -71,36 +97,37 @@ class Offers(ABC):
         self.narrow_refusals: dict[Match, str] = {}
         self._candidates: dict[Match, list[Candidate]] = {}
         self._only_narrow: set[Match] = set()
+        self._families = backend.families()
 
     def candidates(self, match: Match) -> list[Candidate]:
         """Empty if the backend refuses the match."""
         if match not in self._candidates:
-            found, refusal = self._asked(match, self.backend.variants)
+            found, refusal = self._asked(match, None)
             self._candidates[match] = found
-            if refusal is not None:
+            if refusal is not None and not (match.members and match in self._only_narrow):
                 self.refusals[match] = refusal
         return self._candidates[match]
 
     def narrow(self, match: Match, calibration: Calibration) -> list[Candidate]:
         """The further candidates that an error budget allows."""
-        ask = functools.partial(self.backend.narrow_variants, calibration=calibration)
-        found, refusal = self._asked(match, ask)
+        found, refusal = self._asked(match, calibration)
         if refusal is not None:
             self.narrow_refusals[match] = refusal
         return [c for c in found if c.precision in calibration.formats]
 
-    def narrow_merged(self, matches: Sequence[Match]) -> list[Match]:
-        """The merges of these matches, and any others, that only an error budget allows."""
+    def only_narrow(self) -> list[Match]:
+        """The matches that it would have listed, but that only an error budget allows."""
         return []
 
     def _asked(
-        self, match: Match, ask: Callable[[Match, Target], Iterable[Variant]]
+        self, match: Match, calibration: Calibration | None
     ) -> tuple[list[Candidate], str | None]:
         """What the backend offers, or else why it offers nothing."""
         try:
             if match.group.symbols and not self.backend.symbolic:
                 raise Refusal(_FIXED_ONLY)
-            variants = list(ask(match, self.target))
+            family = match.family or self._families[0]
+            variants = list(family.variants(match, self.target, calibration))
         except Refusal as refusal:
             if isinstance(refusal, OnlyNarrow):
                 self._only_narrow.add(match)
@@ -111,7 +138,9 @@ class Offers(ABC):
             raise
         except Exception as error:
             return [], f"its backend failed on it: {type(error).__name__}: {first_line(error)}"
-        found = (Candidate(self.backend, match, v) for v in variants if self._in_range(v))
+        found = [Candidate(self.backend, match, v) for v in variants if self._in_range(v)]
+        if self.target.asynchronous and any(candidate.guarded for candidate in found):
+            return [], "it needs a guard, and only a CPU has those"
         return list({c.identity: c for c in found}.values()), None
 
     def _in_range(self, variant: Variant) -> bool:
@@ -145,16 +174,22 @@ class OperatorOffers(Offers):
         super().__init__(backend, graph, target)
         self._written: dict[int, list[Match]] = defaultdict(list)
         self._chains: dict[int, list[list[Match]]] = {}
-        self._rules = [r for r in backend.rules if not r.targets or target.name in r.targets]
+        self._rules = [
+            (family, rule)
+            for family in self._families
+            for rule in family.rules
+            if not rule.targets or target.name in rule.targets
+        ]
         self._passed_over: dict[Match, None] = {}
         """The matches that a cover would have had, but for their having only narrow variants."""
-        found = [pair for pattern in backend.patterns for pair in matcher.find(pattern)]
-        found += [(match, match.group.cycle()) for match in backend.matches(graph)]
-        for match, reason in found:
-            if reason:
-                self.refusals[match] = reason
-            else:
-                self._written[match.group.indices[0]].append(match)
+        for family in self._families:
+            found = [pair for pattern in family.patterns for pair in matcher.find(pattern)]
+            found += [(match, match.group.cycle()) for match in family.matches(graph)]
+            for match, reason in found:
+                if reason:
+                    self.refusals[match] = reason
+                else:
+                    self._written[match.group.indices[0]].append(replace(match, family=family))
 
     @cached_property
     def applies(self) -> frozenset[int]:
@@ -173,15 +208,17 @@ class OperatorOffers(Offers):
 
     def merged(self, matches: Sequence[Match]) -> list[Match]:
         """The backend's own merges of these matches, where they are legal."""
-        return [m for m in self._legal(self.backend.merges(matches)) if self.candidates(m)]
+        legal = [match for family in self._families for match in self._merges(family, matches)]
+        return self._accepted(legal, frozenset(range(len(self.graph.nodes))))
 
-    def narrow_merged(self, matches: Sequence[Match]) -> list[Match]:
-        return [*self._legal(self.backend.narrow_merges(matches)), *self._passed_over]
+    def only_narrow(self) -> list[Match]:
+        return list(self._passed_over)
 
-    def _legal(self, merges: Iterable[tuple[str, Sequence[Match]]]) -> Iterator[Match]:
-        for name, members in merges:
+    def _merges(self, family: Family, matches: Sequence[Match]) -> Iterator[Match]:
+        for name, members in family.merges(matches):
             indices = [index for member in members for index in member.group.indices]
-            match = Match(Group(self.graph, tuple(sorted(indices))), name, members=tuple(members))
+            group = Group(self.graph, tuple(sorted(indices)))
+            match = Match(group, name, members=tuple(members), family=family)
             if len(set(indices)) < len(indices):
                 self.refusals[match] = "its parts overlap"
             elif reason := match.group.cycle():
@@ -214,7 +251,10 @@ class OperatorOffers(Offers):
 
     def _generated(self, seed: int) -> list[list[Match]]:
         if seed not in self._chains:
-            self._chains[seed] = [generation.grow(self.graph, r, seed) for r in self._rules]
+            self._chains[seed] = [
+                [replace(match, family=family) for match in generation.grow(self.graph, rule, seed)]
+                for family, rule in self._rules
+            ]
         return self._chains[seed]
 
 
@@ -223,7 +263,7 @@ class EngineOffers(Offers):
 
     def __init__(self, backend: Engine, graph: Graph, target: Target) -> None:
         super().__init__(backend, graph, target)
-        self._taken = set()
+        self._taken, self._apart = set(), backend.apart(graph)
         groups = [Group(graph, (node.index,)) for node in graph.nodes]
         jobs = [functools.partial(backend.refuses, group.nodes[0], group) for group in groups]
         direct = ((index, job()) for index, job in enumerate(jobs))
@@ -243,19 +283,25 @@ class EngineOffers(Offers):
 
     def exactly(self, indices: tuple[int, ...]) -> list[Match]:
         group = Group(self.graph, indices)
-        return self._accepted([group]) if group.members <= self._taken and not group.cycle() else []
+        nodes = self._joined(self._taken) if len(indices) > 1 else self._taken
+        return self._accepted([group]) if group.members <= nodes and not group.cycle() else []
 
     def cover(self, allowed: Set[int]) -> list[Match]:
-        return self._accepted(regions.largest(self.graph, self._taken & allowed))
+        return self._accepted(regions.largest(self.graph, self._joined(allowed)), allowed)
 
     def runs(self, allowed: Set[int]) -> list[Match]:
-        return self._accepted(regions.runs(self.graph, self._taken & allowed))
+        return self._accepted(regions.runs(self.graph, self._joined(allowed)), allowed)
 
     def segments(self, allowed: Set[int], unbroken: Iterable[Group]) -> list[Match]:
-        return self._accepted(regions.segments(self.graph, self._taken & allowed, unbroken))
+        return self._accepted(regions.segments(self.graph, self._joined(allowed), unbroken))
 
-    def _accepted(self, groups: Iterable[Group]) -> list[Match]:
-        return [match for match in map(self._match, groups) if self.candidates(match)]
+    def _joined(self, allowed: Set[int]) -> Set[int]:
+        return (self._taken & allowed) - self._apart
+
+    def _accepted(self, groups: Iterable[Group], allowed: Set[int] = frozenset()) -> list[Match]:
+        """With those of the `allowed` nodes that stay apart."""
+        alone = (Group(self.graph, (at,)) for at in sorted(self._taken & allowed & self._apart))
+        return [match for match in map(self._match, (*groups, *alone)) if self.candidates(match)]
 
     def _match(self, group: Group) -> Match:
         return Match(group, "model" if len(group.indices) == len(self.graph.nodes) else "region")

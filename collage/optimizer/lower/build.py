@@ -63,13 +63,20 @@ class Builder:
                 advance(1)
 
     def model(
-        self, candidates: Sequence[Candidate], outputs: Sequence[str] | None = None
+        self,
+        candidates: Sequence[Candidate],
+        outputs: Sequence[str] | None = None,
+        saved: bool = False,
     ) -> Program:
-        """The whole model, from candidates that are in execution order."""
+        """The whole model, from candidates that are in execution order.
+
+        Only one that is `saved` has the `entry` checks, which made-up calls may fail.
+        """
         model = self.lowering.graph.model
         given = [(name, layout.PLAIN) for name in model.inputs]
         wanted = [(name, layout.PLAIN) for name in outputs or model.outputs]
-        return self.link(with_conversions(candidates, given, wanted), given, wanted)
+        entry = self.lowering.entry(candidates) if saved else []
+        return self.link(with_conversions(candidates, given, wanted), given, wanted, first=entry)
 
     def link(
         self,
@@ -77,17 +84,19 @@ class Builder:
         inputs: Sequence[Port],
         outputs: Sequence[Port],
         rivals: Sequence[Piece] = (),
+        first: Sequence[Step] = (),
     ) -> Program:
         """Its library has the kernels of `rivals` too, so that one link serves them all."""
         self.compile([*pieces, *rivals])
-        steps = [step for piece in pieces for step in self._steps[piece]]
+        self._objects |= {s.symbol: self._compile(s) for s in first if self._is_due(s)}
+        steps = [*first, *(step for piece in pieces for step in self._steps[piece])]
         for key in (*pieces, *(step.symbol for step in steps)):
             if key in self._faults:
                 raise BuildError(self._faults[key])
         writer = ProgramWriter(self.lowering.graph, inputs)
         for step in steps:
             writer.add(step)
-        symbols = (step.symbol for piece in (*rivals, *pieces) for step in self._steps[piece])
+        symbols = (s.symbol for s in (*(s for each in rivals for s in self._steps[each]), *steps))
         library = self._library(tuple(s for s in dict.fromkeys(symbols) if s in self._objects))
         return writer.finish(outputs, library, self._executor)
 

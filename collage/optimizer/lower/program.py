@@ -99,7 +99,9 @@ class ProgramWriter:
         operands += [self._values[port] for port in step.outputs]
         if step.by_position:
             operands = self._last_row_if_asked(step, operands)
-        self._instructions.append(Instruction(symbol, tuple(operands)))
+        self._instructions.append(
+            Instruction(symbol, tuple(operands), "guard" if step.guards else None)
+        )
         self._sizes_found = bool(step.finds)
         for port in (port for port in late if self._graph.consumers[port[0]]):
             self._begin_instruction()

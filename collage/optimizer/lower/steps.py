@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import te, tirx, topi
 
 from collage.backends.api import (
+    Bounds,
     CKernel,
     ExternalKernel,
     Kernel,
@@ -28,7 +29,7 @@ from collage.graph.form import Form, stored
 from collage.graph.graph import Graph, in_tir
 from collage.graph.sizes import Symbol
 from collage.optimizer.candidates.offers import Candidate
-from collage.optimizer.lower import callbacks
+from collage.optimizer.lower import callbacks, guards
 from collage.runtime.packing import Weight
 from collage.runtime.program import Buffer
 from collage.targets.base import Target
@@ -86,6 +87,8 @@ class Step:
     """Whether it is left out if an earlier piece has made its output."""
     offset: Any = 0
     """For a view, the element of its input that it starts at."""
+    guards: bool = False
+    """Whether it returns a number, which is not 0 if the call must take the plain path."""
 
 
 def with_conversions(
@@ -124,6 +127,8 @@ class Lowering:
             for name, backend in lineup.backends.items()
             for files in [backend.sources()]
         }
+        self.usual: Mapping[str, Bounds] = {}
+        """Under an error budget, what the model's inputs of floats have been like."""
         self._symbols: dict[Piece, str] = {}
 
     def symbol(self, piece: Piece) -> str:
@@ -161,24 +166,34 @@ class Lowering:
         step = Step(self.symbol(piece), kernel, *ports, {}, piece.group.symbols, finds)
         if isinstance(kernel, TirKernel) and not self.target.asynchronous:
             step = replace(step, roomy=piece.variant.roomy, by_position=_is_head(piece, kernel))
+        checks = [
+            self._check((name, piece.variant.layout(name)), bounds)
+            for name, bounds in piece.variant.assumes.items()
+        ]
+        step = replace(step, guards=piece.variant.guards)
         if isinstance(kernel, precision.MaskedKernel):
             return self._masked(step, kernel)
         if isinstance(kernel, StackedKernel):
             return self._stacked(step, kernel)
         if not unchecked:  # libraries and engines check their own indices
-            return [step]
-        return (
-            self._defused(step, piece) if self.target.asynchronous else [*self._guards(piece), step]
-        )
+            return [*checks, step]
+        if self.target.asynchronous:
+            return self._with_safe_indices(step, piece)
+        return [*checks, *self._guards(piece), step]
 
-    def calls(self, pieces: Iterable[Piece]) -> list[int]:
+    def entry(self, pieces: Iterable[Piece]) -> list[Step]:
+        """What a saved module checks first. An error budget holds only for its usual inputs."""
+        rounds = any(isinstance(piece, Candidate) and piece.precision for piece in pieces)
+        return [self._check((n, layout.PLAIN), b) for n, b in self.usual.items() if rounds]
+
+    def calls(self, pieces: Sequence[Piece], saved: bool = False) -> list[int]:
         """How many instructions each has in a program of them all."""
         counts, made = [], set[tuple[Port, ...]]()
         for piece in pieces:
             steps = [step for step in self.steps(piece) if not isinstance(step.kernel, View)]
             counts.append(sum(not (step.shared and step.outputs in made) for step in steps))
             made.update(step.outputs for step in steps)
-        return counts
+        return [counts[0] + len(self.entry(pieces)), *counts[1:]] if saved and counts else counts
 
     def shares_out(self, candidate: Candidate) -> bool:
         """Whether it is a kernel whose loops the CPU's threads may share."""
@@ -186,7 +201,7 @@ class Lowering:
             return False
         return isinstance(self.steps(candidate)[-1].kernel, TirKernel)
 
-    def _defused(self, step: Step, candidate: Candidate) -> list[Step]:
+    def _with_safe_indices(self, step: Step, candidate: Candidate) -> list[Step]:
         """A guard cannot stop the kernel, so that reads a safe copy, and a flag tells the host."""
         steps, forms = [], dict(step.inputs)
         for node in candidate.group.nodes:
@@ -229,6 +244,14 @@ class Lowering:
     def _buffer(self, port: Port) -> Buffer:
         spec = stored(self.graph.specs[port[0]], port[1])
         return Buffer(spec.dims, spec.dtype)
+
+    def _check(self, port: Port, bounds: Bounds) -> Step:
+        buffer = self._buffer(port)
+        symbols = sizes.ordered(sizes.symbols_in(buffer.shape))
+        build = functools.partial(guards.within, buffer.shape, buffer.dtype, bounds, symbols)
+        symbol = f"k{digest(self._base, str(buffer), str(bounds), _ranges(symbols))}"
+        kernel = TirKernel([port[0]], build, aligned=False)
+        return Step(symbol, kernel, (port,), (), symbols=symbols, guards=True)
 
     def _guards(self, candidate: Candidate) -> Iterable[Step]:
         for node in candidate.group.nodes:

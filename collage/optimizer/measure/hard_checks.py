@@ -57,6 +57,10 @@ class HardChecker:
         """Why it may not be used, if it has been checked and has failed."""
         return self._verdicts.get(self._key(candidate), _PASSED).fault
 
+    def needs_finite(self, candidate: Candidate) -> bool:
+        """Whether it has failed only on NaN or infinities, which are tried last."""
+        return (self.fault(candidate) or "").endswith((hard_values.INFINITIES, hard_values.NAN))
+
     def excuse(self, candidate: Candidate) -> None:
         """Let one that has failed be used after all, and those that are equal to it."""
         if fault := self.fault(candidate):

@@ -34,6 +34,10 @@ class Placement:
         """Whether it rounds, under an error budget."""
         return any(candidate.precision for candidate in self.candidates)
 
+    @property
+    def guarded(self) -> bool:
+        return any(candidate.guarded for candidate in self.candidates)
+
 
 class Placer:
     def __init__(
@@ -68,7 +72,7 @@ class Placer:
                         return self.solve(kept, checked)
                 return self.solve(offered, checked)
             except NoCoverError as stuck:
-                nodes = self._orphans(offered) | {stuck.node}
+                nodes = self.orphans(offered) | {stuck.node}
                 if self._take_up(c for c in offered if not nodes.isdisjoint(c.group.indices)):
                     continue
                 if not catalog.add_smaller(nodes, backends):
@@ -90,7 +94,7 @@ class Placer:
             own = [
                 c for c in catalog.wide if c.backend.name not in engines and self.measurer.known(c)
             ]
-            left = self._orphans(own)
+            left = self.orphans(own)
             catalog.add_smaller(left, engines)
             theirs = [
                 c for c in catalog.wide if c.backend.name in engines and c.group.members <= left
@@ -151,10 +155,13 @@ class Placer:
             self._allowed[name] = self.catalog.allowed(name)
         return self.measurer.known(candidate) and candidate.group.members <= self._allowed[name]
 
-    def solve(self, offered: Sequence[Candidate], checked: bool = True) -> Placement:
+    def solve(
+        self, offered: Sequence[Candidate], checked: bool = True, guards: bool = True
+    ) -> Placement:
         """The cheapest placement of those that are right.
 
         Only what it would use is tried on hard values. Without `checked`, that is left to `holds`.
+        With `guards`, one that fails only on NaN or infinities may be used behind a guard.
         """
         while True:
             problem, usable = self.problem(offered)
@@ -167,9 +174,17 @@ class Placer:
             failed = {(c.backend.name, c.group) for c in chosen if self._hard.fault(c)}
             keys = {group.key for _, group in failed}
             self._take_up(c for c in offered if c.group.key in keys)
-            self._hard.check(
-                c for c in usable if (c.backend.name, c.group) in failed and not c.precision
-            )
+            alike = [c for c in usable if (c.backend.name, c.group) in failed and not c.precision]
+            self._hard.check(alike)
+            offered = [*offered, *(self._guarded(alike) if guards else ())]
+
+    def _guarded(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Those that only lose a NaN or an infinity, listed anew behind a guard."""
+        catalog = self.catalog
+        due = () if catalog.target.asynchronous else filter(self._hard.needs_finite, candidates)
+        found = {old: new for old in due if (new := old.given_finite())}
+        catalog.candidates[:] = [found.get(each, each) for each in catalog.candidates]
+        return list(found.values())
 
     def problem(self, offered: Sequence[Candidate]) -> tuple[Problem, list[Candidate]]:
         """The search's view of those candidates that work, measuring whatever has no cost yet."""
@@ -247,7 +262,7 @@ class Placer:
         cost = self.cost(candidate)
         return cost is not None and not cost.fault
 
-    def _orphans(self, offered: Sequence[Candidate]) -> set[int]:
+    def orphans(self, offered: Sequence[Candidate]) -> set[int]:
         """The nodes that no working candidate holds."""
         working = (c for c in offered if self._works(c))
         return set(range(len(self.graph.nodes))).difference(*(c.group.indices for c in working))

@@ -27,14 +27,14 @@ class Racer:
     ) -> None:
         self._maker, self._runner, self._checks = maker, runner, checks
         self._lowering = builder.lowering
-        self._link = functools.lru_cache(_PROGRAMS_KEPT)(builder.model)
+        self.link = functools.lru_cache(_PROGRAMS_KEPT)(builder.model)
 
     def trial(self, placement: Placement, point: int = 0) -> Trial:
         check = self._checks.calls[point]
         if placement.narrow:  # its error has been measured already
             check = unlimited(check)
         sizes = self._checks.sizes(check[0])
-        return self._maker.of_model(self._link(placement.candidates), check, sizes)
+        return self._maker.of_model(self.link(placement.candidates), check, sizes)
 
     def race(
         self, placements: Iterable[Placement], point: int, rounds: int = _ROUNDS

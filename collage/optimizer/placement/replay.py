@@ -30,8 +30,8 @@ def candidates(
         offers = catalog.offers[name]
         matches = offers.exactly(indices) if indices else []
         if "rounding" in group:
-            merged = offers.narrow_merged(offers.cover(set(indices)))
-            matches += [match for match in merged if match.group.indices == indices]
+            offers.cover(set(indices))
+            matches += [match for match in offers.only_narrow() if match.group.indices == indices]
         if not matches:
             raise OptionError(f"--placement puts {group['nodes']} on {name}, which refuses. {FIX}")
         if "rounding" in group:

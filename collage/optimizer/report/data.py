@@ -103,7 +103,7 @@ def _placed(placer: Placer, lowering: Lowering, placement: Placement) -> dict[st
     def priced(candidate: Candidate) -> dict[str, Any]:
         return _describe(candidate) | {"cost_ms": costs[candidate].ms}
 
-    calls = lowering.calls(placement.candidates)
+    calls = lowering.calls(placement.candidates, saved=True)
     groups = [
         {"id": number}
         | priced(chosen)

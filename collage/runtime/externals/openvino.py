@@ -44,6 +44,7 @@ def compile_model(model: bytes | str, threads: int, alone: bool, precision: str 
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": _TYPES[precision],  # by default, bf16 where the CPU has it
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # or it rounds the activations beside such weights
         "INFERENCE_NUM_THREADS": threads,
     }
     if not alone:  # pinning the caller's thread would bind the kernels that it runs next

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from collage.backends.shared.numbers import Expr, lanes_of
-from collage.backends.tiled.codegen.writer import Pointer, Writer, ceil_div, index, least, shuffle
+from collage.backends.shared.numbers import Expr
+from collage.backends.tiled.codegen.reductions import across
+from collage.backends.tiled.codegen.writer import Pointer, Writer, ceil_div, index, least
 
 
 def width_for(depth: int, lanes: int) -> int:
@@ -36,13 +37,4 @@ def scores(
                 part = k.let((query + at).load(width))
                 for total, row in zip(sums, rows, strict=True):
                     total.add_product(part, (row + at).load(width))
-            finish(number, first, _across(k, [total.get() for total in sums]))
-
-
-def _across(k: Writer, vectors: list[Expr]) -> Expr:
-    """One vector, with the sum of each of as many as it has lanes."""
-    even, odd = (range(start, 2 * lanes_of(vectors[0]), 2) for start in (0, 1))
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [k.let(shuffle(pair, even) + shuffle(pair, odd)) for pair in pairs]
-    return vectors[0]
+            finish(number, first, across(k, [total.get() for total in sums]))

@@ -1,19 +1,20 @@
 """A kernel's arguments, and the elementwise work that is fused around its own."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
 
-from collage.backends.api import Argument, Refusal, Variant
+from collage.backends.api import Argument, Bounds, Narrow, Refusal, Variant
 from collage.backends.shared import expressions
 from collage.backends.shared.expressions import ANCHOR, Term
 from collage.backends.shared.numbers import Expr, cast, lanes_of, splat
 from collage.backends.tiled.codegen.functions import FUNCTIONS
+from collage.backends.tiled.codegen.microkernel import Microkernel
 from collage.backends.tiled.codegen.writer import Pointer, Writer, index, unravel
-from collage.backends.tiled.microkernels.table import Microkernel
 from collage.graph import layout
 from collage.graph.form import stored
 from collage.graph.graph import Var, dtype_of, op_name, shape_of
@@ -22,6 +23,15 @@ from collage.graph.sizes import Symbol, bounds, surely
 from collage.runtime.packing import Weight
 
 _MOST_ELEMENTS = 2**31 - 1  # offsets have 32 bits
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Takes a kernel's results in place of its output, or as well."""
+
+    take: Callable[[Expr, Expr, Expr], None]
+    """Of a row, a column and a vector."""
+    stores: bool = False
 
 
 class KernelWriter(Writer):
@@ -37,12 +47,18 @@ class KernelWriter(Writer):
         self.rooms: dict[Argument, Expr] = {name: self.number() for name in roomy}
         """As `Variant.roomy` describes them."""
         self._pointers = {key: self.argument(*kind) for key, kind in types.items()}
-        self.diverted: dict[str, Callable[[Expr, Expr, Expr], None]] = {}
-        """Results that are not stored as such, and what takes their (row, column, vector)."""
-        self.also_stored: set[str] = set()
-        """Those of `diverted` that are stored all the same."""
-        self.rounded: dict[str, Pointer] = {}
-        """Images in bytes, which a window reads in place of the values that they were made from."""
+        self.sinks: Mapping[str, Sink] = {}
+        self.doubt = self.register(index(0))
+        """Any thread sets it to 1, to have the call take the plain path."""
+
+    def plugged(
+        self, places: Mapping[Any, Pointer] | None = None, sinks: Mapping[str, Sink] | None = None
+    ) -> "KernelWriter":
+        """For a part of the same kernel, whose sources or results are elsewhere."""
+        part = copy.copy(self)
+        part._pointers = {**self._pointers, **(places or {})}
+        part.sinks = {**self.sinks, **(sinks or {})}
+        return part
 
     def __getitem__(self, key: Argument) -> Pointer:
         return self._pointers[key]
@@ -55,11 +71,12 @@ class KernelWriter(Writer):
         return tirx.max(self.rooms[key], index(rows)) if key in self.rooms else rows
 
     def stores(self, name: str) -> bool:
-        return name not in self.diverted or name in self.also_stored
+        return name not in self.sinks or self.sinks[name].stores
 
-    def __setitem__(self, key: Argument, pointer: Pointer) -> None:
-        """For a value that passes from one part of the kernel to another."""
-        self._pointers[key] = pointer
+    def require(self, condition: Expr) -> None:
+        """A guard, for a variant that `guards`."""
+        with self.when(tirx.Not(condition)):
+            self.doubt.set(index(1))
 
 
 @dataclass(frozen=True)
@@ -76,6 +93,7 @@ class Recipe:
     sums_in_output: bool = False
     """Whether the output holds partial sums, which must not be rounded."""
     roomy: tuple[str, ...] = ()
+    guards: bool = False
 
     @property
     def needs(self) -> frozenset[str]:
@@ -91,8 +109,11 @@ class Recipe:
             else:
                 types[key] = key.shape, key.dtype
         kernel, count = KernelWriter(types, group.symbols, self.roomy), math.prod(self.frame.shape)
-        with kernel.when(surely(1, count) or index(count) > 0):
+        # A real branch ends the scope of the scratch memory, which a return would leak.
+        with kernel.when((surely(1, count) and not self.guards) or index(count) > 0):
             self.write(kernel)
+        if self.guards:
+            kernel.give(kernel.doubt.get())
         function = kernel.finish(self.microkernel.llvm if self.microkernel else "")
         return function.with_attr("collage.needs", sorted(self.needs)) if self.needs else function
 
@@ -152,13 +173,13 @@ class Frame:
         """What is stored in the output."""
         return self.read(self.result, known, rows)
 
-    def epilogue(self, anchor: Var) -> "Fused":
+    def epilogue(self, anchor: Var) -> "Epilogue":
         """All that the group does to `anchor` on the way to its result."""
         if len(self.group.outputs) > 1:
             raise Refusal("it has several outputs")
         if shape_of(anchor) != self.shape:
             raise Refusal("what follows it has another shape")
-        return Fused(self, self.written({anchor: ANCHOR}), self.shape)
+        return Epilogue(self, self.written({anchor: ANCHOR}), self.shape)
 
     def variant(
         self,
@@ -168,14 +189,18 @@ class Frame:
         microkernel: Microkernel | None = None,
         sums_in_output: bool = False,
         roomy: tuple[str, ...] = (),
+        narrow: Narrow | None = None,
+        guards: bool = False,
+        assumes: Mapping[str, Bounds] | None = None,
     ) -> Variant:
-        distinct = list(dict.fromkeys(arguments))
-        recipe = Recipe(self, distinct, write, self.layouts, microkernel, sums_in_output, roomy)
-        return Variant(name, self.layouts, recipe, recipe.needs, roomy=roomy)
+        distinct, forms = list(dict.fromkeys(arguments)), self.layouts
+        recipe = Recipe(self, distinct, write, forms, microkernel, sums_in_output, roomy, guards)
+        variant = Variant(name, forms, recipe, recipe.needs, narrow, roomy)
+        return replace(variant, guards=guards, assumes=assumes or {})
 
 
 @dataclass(frozen=True)
-class Fused:
+class Epilogue:
     """A term over a tensor seen as rows and columns, the columns being its innermost axis."""
 
     frame: Frame
@@ -198,8 +223,8 @@ class Fused:
         self.put(k, row, column, value)
 
     def put(self, k: KernelWriter, row: Expr, column: Expr, value: Expr) -> None:
-        if taker := k.diverted.get(self.frame.output):
-            taker(row, column, value)
+        if sink := k.sinks.get(self.frame.output):
+            sink.take(row, column, value)
         if k.stores(self.frame.output):
             k.store(k[self.frame.output] + (row * self.columns + column), value)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from collage.backends.shared.numbers import Expr
 from collage.backends.tiled.codegen.geometry import inside
+from collage.backends.tiled.codegen.microkernel import MULTIPLY_ADD, Microkernel
 from collage.backends.tiled.codegen.tile import LINE, Accumulators, Lookahead, Tile, best_tiles
 from collage.backends.tiled.codegen.writer import (
     Pointer,
@@ -18,8 +19,6 @@ from collage.backends.tiled.codegen.writer import (
     round_up,
     unravel,
 )
-from collage.backends.tiled.microkernels import table
-from collage.backends.tiled.microkernels.table import Microkernel
 from collage.graph.sizes import Dim, samples, surely
 from collage.targets.cpu.target import CpuTarget
 
@@ -135,7 +134,7 @@ def products(
     cpu: CpuTarget,
     row_bytes: int,
     tiles: int = 3,
-    microkernel: Microkernel = table.FLOAT32,
+    microkernel: Microkernel = MULTIPLY_ADD,
 ) -> list[Product]:
     """The variants to measure: the best tile in each order that may win, then the other tiles.
 
@@ -156,28 +155,6 @@ def products(
     if 4 * batch * rows * columns > cpu.private_cache // 2:
         found += [replace(p, streams=True) for p in found if p.tile == found[0].tile]
     return found
-
-
-def in_each_format(
-    batch: int,
-    rows: Expr,
-    depth: int,
-    columns: int,
-    cpu: CpuTarget,
-    row_bytes: int,
-    tiles: int = 3,
-    only: Microkernel | None = None,
-) -> list[Product]:
-    """`products` in float32 and then, with the best tile only, in the precision asked for.
-
-    With `only`, they are a few in that format, since an error budget tries several formats.
-    """
-    sizes = batch, rows, depth, columns, cpu, row_bytes
-    if only:
-        found = products(*sizes, 1, only)
-        return [*[p for p in found if not p.streams][:2], *[p for p in found if p.streams][:1]]
-    narrow = [product for row in table.narrow(cpu) for product in products(*sizes, 1, row)]
-    return [*products(*sizes, tiles), *narrow]
 
 
 def _varying(plain: Product, weight_bytes: int, cpu: CpuTarget) -> list[Product]:

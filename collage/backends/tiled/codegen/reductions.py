@@ -50,7 +50,7 @@ def along_row(
         k.tiles(length, lanes * vectors, step)
         return functools.reduce(combine, [chain.get() for chain in chains])
 
-    if op != "sum" or surely(width, _SHORT * lanes * vectors):
+    if op != "sum" or surely(most or width, _SHORT * lanes * vectors):
         total = part(0, width)
     else:
         size = _BLOCK * lanes * vectors
@@ -61,6 +61,23 @@ def along_row(
     while (half := lanes_of(total) // 2) >= 1:
         total = combine(shuffle([total], range(half)), shuffle([total], range(half, 2 * half)))
     return cast("float32", total)
+
+
+def folded(k: Writer, pick: Callable[[Expr, Expr], Expr], value: Expr) -> Expr:
+    """One of a vector's lanes, whose count is a power of two."""
+    while half := lanes_of(value) // 2:
+        parts = (k.let(shuffle([value], range(at, at + half))) for at in (0, half))
+        value = k.let(pick(*parts))
+    return value
+
+
+def across(k: Writer, vectors: list[Expr]) -> Expr:
+    """One vector, with the sum of each of as many as it has lanes."""
+    even, odd = (range(start, 2 * lanes_of(vectors[0]), 2) for start in (0, 1))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [k.let(shuffle(pair, even) + shuffle(pair, odd)) for pair in pairs]
+    return vectors[0]
 
 
 def sum_of_vectors(k: Writer, count: Expr, lanes: int, vector: Callable[[Expr], Expr]) -> Expr:

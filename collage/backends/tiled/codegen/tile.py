@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from collage.backends.shared.numbers import Expr, bits_as, lanes_of, size_of, splat, vector_of
+from collage.backends.tiled.codegen.microkernel import MULTIPLY_ADD, Microkernel
 from collage.backends.tiled.codegen.writer import (
     Pointer,
     Register,
@@ -24,7 +25,6 @@ from collage.backends.tiled.codegen.writer import (
     round_up,
     shuffle,
 )
-from collage.backends.tiled.microkernels.table import FLOAT32, Microkernel
 from collage.graph.sizes import Dim, surely
 from collage.runtime.packing import Weight
 from collage.targets.cpu.target import CpuTarget
@@ -41,7 +41,7 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
-    microkernel: Microkernel = FLOAT32
+    microkernel: Microkernel = MULTIPLY_ADD
 
     @property
     def columns(self) -> int:
@@ -65,7 +65,7 @@ def _parts(total: int, size: int) -> list[tuple[int, int]]:
 
 
 def best_tiles(
-    rows: Expr, columns: int, cpu: CpuTarget, count: int, microkernel: Microkernel = FLOAT32
+    rows: Expr, columns: int, cpu: CpuTarget, count: int, microkernel: Microkernel = MULTIPLY_ADD
 ) -> list[Tile]:
     """The most promising tiles that fit the registers, each of another width."""
     vectors, tiles, most = ceil_div(columns, cpu.lanes), [], _MOST_ROWS

@@ -181,6 +181,10 @@ class Writer:
         attrs = tvm.ir.make_node("ir.DictAttrs", **{"collage.explicit": True})
         return tirx.PrimFunc(self._params, body, attrs=attrs)
 
+    def give(self, number: Expr) -> None:
+        """End the kernel with a result."""
+        self._emit(tirx.Return(tirx.Cast("int64", index(number))))
+
     def let(self, value: Expr) -> Expr:
         """Evaluate `value` here, once."""
         if isinstance(value, int | float):

@@ -1,0 +1,1 @@
+"""The number formats that a product can be computed in. `table.py` has a record for each."""

@@ -1,1 +1,0 @@
-"""The innermost loop of a product: a table of number formats, and the step of each."""
