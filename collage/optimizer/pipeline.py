@@ -168,7 +168,7 @@ class _Run:
         self._lowering = lowering = Lowering(graph, catalog.lineup, target)
         self._builder = builder = Builder(lowering, cache, folder)
         self._runner = runner = TrialRunner(worker, Bench(target.name, target.threads), cold)
-        self._reference = reference = _reference(catalog, builder, runner)
+        reference = _reference(catalog, builder, runner)
         if target.name == "cuda" and "fp16" in (options.throughout, *options.formats):
             graph.beyond_float16 = beyond_float16(graph, reference, job.samples)
         self._maker = maker = TrialMaker(builder, reference, tolerance)
@@ -211,7 +211,7 @@ class _Run:
             self._budgeted = _Budgeted(
                 calibrator,
                 PrecisionPlacer(budget, layers, whole, progress),
-                HeldOut(budget, job.held_out, real, reference, graph.model.outputs),
+                HeldOut(budget, job.held_out, real, self._checks.reference, graph.model.outputs),
             )
 
     def find(
@@ -382,7 +382,7 @@ class _Run:
             "cached": sum(measurer.cached for measurer in self._measurers),
             "tolerance": self._checks.allowed(),
             "far_behind": first.far_behind,
-            "reference": self._reference.description,
+            "reference": self._checks.reference.description,
             "environment": data.environment(catalog, self._options.throughout),
             "notes": self._notes(spans),
             "search": first.course | ({"stopped": INTERRUPTED} if interrupted else {}),
@@ -400,13 +400,7 @@ class _Run:
 
     def _notes(self, spans: list[ranges.Span]) -> list[str]:
         """What the user should know of the model, and of how far the module has been checked."""
-        notes = list(self._job.notes)
-        if faint := self._checks.uninformative():
-            fix = "calls on which it is not" if self._options.inputs else "a real call"
-            notes.append(
-                f"The output {faint[0]!r} is near zero on all the data that was checked, so that "
-                f"says little about it. Give {fix} with --inputs X.npz."
-            )
+        notes = [*self._job.notes, *self._checks.notes(bool(self._options.inputs))]
         for span in spans:
             for candidate in span.placement.candidates:
                 if fault := self._hard.excused(candidate):

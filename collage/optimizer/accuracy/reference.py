@@ -1,7 +1,7 @@
 """The answers that every candidate and module must give."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,7 +38,7 @@ class OnnxRuntimeReference(Reference):
         engine.library()
         self._model, self._threads, self._optimize = model, threads, optimize
 
-    def each(self, calls: Sequence[Arrays], names: Sequence[str]) -> Iterator[Arrays]:
+    def each(self, calls: Iterable[Arrays], names: Sequence[str]) -> Iterator[Arrays]:
         for result in self.attempts(calls, names):
             if isinstance(result, Exception):
                 raise ModelError(
@@ -50,7 +50,7 @@ class OnnxRuntimeReference(Reference):
     def runs(self, calls: Sequence[Arrays]) -> list[bool]:
         return [isinstance(result, dict) for result in self.attempts(calls, self._model.outputs)]
 
-    def attempts(self, calls: Sequence[Arrays], names: Sequence[str]) -> Iterator[Any]:
+    def attempts(self, calls: Iterable[Arrays], names: Sequence[str]) -> Iterator[Any]:
         """Each call's values, or its exception.
 
         A call also holds each symbol that is in no input's shape, under its `size_name`.

@@ -36,9 +36,17 @@ _NARROW = {"float16": TOLERANCES["fp16"], "bfloat16": TOLERANCES["bf16"]}
 
 
 def allowance(
-    model: Model, nodes: Sequence[onnx.NodeProto], call: Check, sizes: Sizes, threads: int
+    model: Model,
+    nodes: Sequence[onnx.NodeProto],
+    call: Check,
+    sizes: Sizes,
+    threads: int,
+    unrounded: bool = False,
 ) -> Tolerance:
-    """The tolerance for these nodes on this call. For most it is the call's own, as it is."""
+    """The tolerance for these nodes on this call. For most it is the call's own, as it is.
+
+    `unrounded` says that the call's answers are those of `at_full_accuracy`.
+    """
     inputs, expected, tolerance = call
     touched = (name for node in nodes for name in (*reads(node), *node.output) if name)
     dtypes = {model.spec(name).dtype for name in touched if name not in model.constants}
@@ -58,8 +66,10 @@ def allowance(
         others = [(part, True)]
         if any(_is_nudged(node, model) for node in nodes):
             others += [(_nudged(part, sign), False) for sign in (1, -1)]
-        if any(map(_may_round_inside, nodes)):
-            others.append((_at_full_accuracy(part), False))
+        if unrounded:  # one run of the kernels that round would be too small a sample
+            others += [(_shaken(part, seed), False) for seed in range(2)]
+        elif exact := at_full_accuracy(part):
+            others.append((exact, False))
         answers = [each for (each,) in _answers(others, [inputs], list(expected), threads)]
         for name, spread in _spread(answers, expected).items():
             if name not in slack or not read.isdisjoint(rounded):
@@ -101,14 +111,9 @@ def _floors(model: Model, inputs: Arrays, expected: Arrays, threads: int) -> dic
 
 def widened(model: Model, checks: Sequence[Check], threads: int) -> list[Check]:
     """For a whole model that amplifies float32's own rounding, as a vocoder does."""
-    model, rng = model.general or model, np.random.default_rng(0)
-    jittered = {
-        name: array * (1 + _JITTER * rng.standard_normal(array.shape, np.float32))
-        for name, array in model.constants.items()
-        if array.dtype == np.float32 and array.ndim > 1 and not model.is_literal(name)
-    }
-    shaken = dataclasses.replace(model, constants=model.constants | jittered)
-    spreads = _spreads([(model, True), (shaken, False)], [check[:2] for check in checks], threads)
+    model = model.general or model
+    others = [(model, True), (_shaken(model, 0), False)]
+    spreads = _spreads(others, [check[:2] for check in checks], threads)
     found = []
     for (inputs, expected, tolerance), spread in zip(checks, spreads, strict=True):
         slack = dict(tolerance.slack)
@@ -142,6 +147,11 @@ def widened_at_kinks(reference: Reference, checks: Sequence[Check]) -> list[Chec
     return found
 
 
+def rounds_values(model: Model) -> bool:
+    """Whether it quantizes what it computes, or lets a kernel do that."""
+    return any(_rounds(node) or _rounds_inside(node) for node in model.nodes)
+
+
 def _rounds(node: onnx.NodeProto) -> bool:
     kind = node.op_type
     return kind == "Round" or kind.startswith(("Quantize", "DynamicQuantize", "QLinear", "QGemm"))
@@ -158,11 +168,28 @@ def _may_round_inside(node: onnx.NodeProto) -> bool:
     return node.op_type == "MatMulNBits" and attributes(node).get("accuracy_level", 0) > 1
 
 
-def _at_full_accuracy(model: Model) -> Model:
-    model = dataclasses.replace(model, nodes=model.copy().nodes)
+def at_full_accuracy(model: Model) -> Model | None:
+    """The model with no leave to round its products' inputs. None if it gives none anyway."""
+    if not any(map(_may_round_inside, model.nodes)):
+        return None
+    general = model.general and (at_full_accuracy(model.general) or model.general)
+    model = dataclasses.replace(model, nodes=model.copy().nodes, general=general)
     for node in filter(_may_round_inside, model.nodes):
         next(each for each in node.attribute if each.name == "accuracy_level").i = 1
     return model
+
+
+def _shaken(model: Model, seed: int) -> Model:
+    """With each weight off by about as much as a long sum in another order."""
+    rng = np.random.default_rng(seed)
+    scales = {node.input[2] for node in model.nodes if _may_round_inside(node)}
+    jittered = {
+        name: array * (1 + _JITTER * rng.standard_normal(array.shape, np.float32))
+        for name, array in model.constants.items()
+        if array.dtype == np.float32 and not model.is_literal(name)
+        if array.ndim > 1 or name in scales
+    }
+    return dataclasses.replace(model, constants=model.constants | jittered)
 
 
 def _spreads(

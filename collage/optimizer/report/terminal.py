@@ -65,9 +65,9 @@ def summary(report: Report, *extra: tuple[str, str]) -> str:
         for group in placed["groups"]
     ):
         error, allowed = max(report["max_error"].values()), report["tolerance"]["rtol"]
-        rows.append(
-            ("Largest error", f"{error:.1e} ({allowed:.0e} allowed), against {report['reference']}")
-        )
+        limit = f"{allowed:.1e} allowed".replace(".0e", "e")
+        limit = "no close check was possible" if "unchecked" in report["tolerance"] else limit
+        rows.append(("Largest error", f"{error:.1e} ({limit}), against {report['reference']}"))
     counted = f"{report['measured']} measured, {report['cached']} from the cache"
     rows.append(("Candidates", f"{counted}, in {report['optimize_seconds']:.0f} s"))
     return f"{printable(verdict.line(report))}\n\n{table([*rows, *_notes(report), *extra])}"

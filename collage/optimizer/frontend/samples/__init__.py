@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from collage.errors import InputError, OptionError
+from collage.graph import state
 from collage.graph.model import Model, reads
 from collage.optimizer.frontend.clean import machine_learning
 from collage.optimizer.frontend.indices import Indices
 from collage.optimizer.frontend.samples import decoders
+from collage.optimizer.frontend.samples.caches import with_own_caches
+from collage.optimizer.frontend.samples.resizing import resized
 from collage.runtime import recording, source
 from collage.runtime.inputs import InputChecker, sizes_of
 from collage.runtime.sizes import Bounds
@@ -76,14 +79,18 @@ def make_samples(
     """Two or more valid calls of the one size: the first to measure on, the rest to check on."""
     if not given:
         specs = list(map(model.spec, model.inputs))
-        first, second = (generate(specs, indices.hints, rng, model.defaults) for _ in range(2))
-        calls = first, overriding(model, second, rng)
-        return [decoders.for_model(model, call, indices.hints) for call in calls]
+
+        def made_up(sizes: object = None) -> Arrays:
+            call = generate(specs, indices.hints, rng, model.defaults)
+            return decoders.for_model(model, call, indices.hints)
+
+        return with_own_caches(model, [made_up(), overriding(model, made_up(), rng)], made_up)
     if len(given) > 1:
         return [*given, overriding(model, given[0], rng)] if model.defaults else given
     coordinates = indices.hints.keys() - indices.limits.keys()
     kept = _shape_deciding(model) | coordinates
     kept |= {name for name in given[0] if model.state and ("mask" in name or "position" in name)}
+    kept |= {cache.past for cache in state.caches(model)}
     tabular = machine_learning.DOMAIN in model.opsets
     shuffled = {n: v if n in kept else _shuffled(v, rng, tabular) for n, v in given[0].items()}
     return [*given, overriding(model, shuffled, rng)]
@@ -122,14 +129,6 @@ def generate(
                 array[..., 0], array[..., -1] = True, False
         arrays[spec.name] = np.asarray(array).astype(spec.dtype)
     return arrays
-
-
-def resized(value: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """Real data, repeated or cut off to another shape."""
-    if not value.size:
-        return np.zeros(shape, value.dtype)
-    places = (np.arange(new) % old for new, old in zip(shape, value.shape, strict=True))
-    return np.array(value[np.ix_(*places)])
 
 
 def _shuffled(value: Any, rng: np.random.Generator, tabular: bool) -> Any:

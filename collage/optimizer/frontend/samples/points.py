@@ -10,8 +10,10 @@ from collage.graph.model import Model
 from collage.graph.sizes import Symbol, stored
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.optimizer.frontend.indices import Indices
-from collage.optimizer.frontend.samples import decoders, generate, overriding, resized
-from collage.runtime.sizes import evaluate
+from collage.optimizer.frontend.samples import decoders, generate, overriding
+from collage.optimizer.frontend.samples.caches import with_own_caches
+from collage.optimizer.frontend.samples.resizing import resized
+from collage.runtime.sizes import Sizes, evaluate
 from collage.runtime.spec import Arrays, TensorSpec
 
 _MEASURED = (0.5, 0.0, 0.85)  # of the way through each range, on a logarithmic scale
@@ -26,7 +28,9 @@ def spread(
     symbols = [symbol for symbol in model.symbols if symbol.given]
 
     def call(fractions: Any) -> Arrays:
-        sizes = {s.name: _between(s, part) for s, part in zip(symbols, fractions, strict=True)}
+        return sized({s.name: _between(s, at) for s, at in zip(symbols, fractions, strict=True)})
+
+    def sized(sizes: Sizes) -> Arrays:
         specs = [_at(model.spec(name), sizes) for name in model.inputs]
         if not given:
             made = generate(specs, indices.hints, rng, model.defaults)
@@ -43,6 +47,7 @@ def spread(
     corners = [[1.0] * len(symbols), *np.eye(len(symbols))[: len(symbols) * (len(symbols) > 1)]]
     made += [call(part) for part in (*corners, rng.random(len(symbols)))]
     made[-1] = overriding(model, made[-1], rng)
+    made = with_own_caches(model, made, sized)
     valid = _valid(model, made)
     points: list[Arrays] = []
     usual = [sample for sample in made[: len(measured)] if id(sample) in valid]
@@ -91,7 +96,7 @@ def _between(symbol: Symbol, part: float) -> int:
     return symbol.nearest(low * (high / low) ** part - shift)
 
 
-def _at(spec: TensorSpec, sizes: dict[str, int]) -> TensorSpec:
+def _at(spec: TensorSpec, sizes: Sizes) -> TensorSpec:
     if not _is_sized(spec):
         return spec
     return TensorSpec(spec.name, evaluate([stored(size) for size in spec.dims], sizes), spec.dtype)

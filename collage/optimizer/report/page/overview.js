@@ -18,7 +18,9 @@ function drawHeader(model) {
       ? [brief(budget.error), `error, ${budget.max_error} allowed`]
       : [
           error ? error.toExponential(1) : error === 0 ? "0" : "unknown",
-          `error, ${tolerance.rtol.toExponential(0)} allowed`,
+          tolerance.unchecked
+            ? "error, not closely checked"
+            : `error, ${Number(tolerance.rtol.toPrecision(2)).toExponential()} allowed`,
         ],
   ];
   refill(
