@@ -23,7 +23,7 @@ from collage.backends.shared.precision import NARROW_TYPES
 from collage.errors import CollageError, UsageError
 from collage.graph.form import Form
 from collage.graph.layout import PLAIN
-from collage.graph.operators import PRODUCTS, operator
+from collage.graph.operators import Trait, has
 from collage.optimizer.candidates.offers import Candidate
 from collage.optimizer.lower.steps import CAST, Conversion, Piece, with_conversions
 from collage.optimizer.placement.placer import conversions_between
@@ -117,7 +117,7 @@ def _with_narrow_products(candidates: Sequence[Candidate]) -> list[Candidate]:
     """Or the fewest launches would be those of a model that stays in float32, with no casts."""
 
     def products(candidate: Candidate) -> set[int]:
-        return {node.index for node in candidate.group.nodes if operator(node.source) in PRODUCTS}
+        return {node.index for node in candidate.group.nodes if has(node.source, Trait.PRODUCT)}
 
     narrow = {
         c: None

@@ -11,14 +11,13 @@ import numpy as np
 import onnx
 
 from collage.graph import layout, narrowing, observers, state
-from collage.graph.intervals import Interval, Intervals
+from collage.graph.bounds import Intervals
+from collage.graph.intervals import Interval
 from collage.graph.model import Model
-from collage.graph.sizes import Dim, Symbol, from_expression
+from collage.graph.relax import Expr, Var, expression
+from collage.graph.sizes import Symbol, from_expression
 from collage.runtime.packing import Weight
 from collage.runtime.spec import TensorSpec
-
-Var = Any
-Expr = Any
 
 _WINDOWED = ("relax.nn.conv", "relax.nn.max_pool", "relax.nn.avg_pool")
 _REARRANGING = {"relax.reshape", "relax.permute_dims", "relax.matmul"}
@@ -221,7 +220,7 @@ def shape_of(value: Expr) -> tuple[Any, ...]:
 
 
 def in_tir(shape: Any) -> list[Any]:
-    return [size.expression() if isinstance(size, Dim) else size for size in shape]
+    return list(map(expression, shape))
 
 
 def dtype_of(value: Expr) -> str:

@@ -3,23 +3,21 @@
 import onnx
 
 from collage.graph import sizes
+from collage.graph.bounds import Intervals
 from collage.graph.graph import Graph, Node
-from collage.graph.intervals import Interval, Intervals, numbers_of
-from collage.graph.model import Model, attributes, subgraphs
-from collage.graph.operators import GATHERS, SCATTERS, copied, nested, operator
+from collage.graph.intervals import Interval, numbers_of
+from collage.graph.model import Model, attributes, nested, subgraphs
+from collage.graph.operators import Trait, copied, has, operator, record
 
 _IN_32_BITS = numbers_of("int32")
 _IN_FLOATS = Interval(-(2**23), 2**23)  # so that a sum of two, as in a remainder, is exact too
-_SELECTS = {"OneHot", "Pad", "Trilu", "Where", *SCATTERS}
-_OTHER_INDICES = {"NegativeLogLikelihoodLoss": 1, "SoftmaxCrossEntropyLoss": 1, "RoiAlign": 2}
-"""Operators with no guard of Collage's, and which of their inputs is an index."""
 _INTEGERS = {v for name, v in onnx.TensorProto.DataType.items() if "INT" in name}
 _INPUT_BOUNDS = (2**63, 2**31, 2**23, 2**16, 2**8, 2)
 
 
 def outside_table(node: Node, intervals: Intervals) -> str | None:
     """Why the node's index has to be checked on each call, or None if it is always inside."""
-    position = _OTHER_INDICES.get(operator(node.source))
+    position = record(node.source).unchecked_index
     if position and intervals[name := node.source.input[position]].magnitude:
         return None if intervals.is_constant(name) else f"it checks no index, and {name!r} is one"
     if node.guard is None:
@@ -33,12 +31,12 @@ def outside_table(node: Node, intervals: Intervals) -> str | None:
 def too_wide(node: Node, model: Model, intervals: Intervals) -> str | None:
     """Why such an engine's integers may be wrong at this node, or None if they cannot be."""
     source, kind = node.source, operator(node.source)
-    if kind in ("Shape", "Size"):
+    if has(source, Trait.MEASURES):
         return None
     read = [name for name in source.input if name]
-    if kind in ("Slice", "Clip"):  # a bound that is too large means the same when it saturates
+    if has(source, Trait.SATURATES):
         read = read[:1] + [name for name in read[1:] if name not in model.constants]
-    moves = kind == "Cast" or (copied(source) and kind not in _SELECTS)
+    moves = kind == "Cast" or (copied(source) and not has(source, Trait.SELECTS))
     names = [n for n in dict.fromkeys([*read, *node.outputs]) if "int" in model.spec(n).dtype]
     for name in names:
         interval, dtype = intervals[name], model.spec(name).dtype
@@ -84,6 +82,6 @@ def _computes_integers(node: Node, model: Model) -> bool:
         if inner.op_type == "Cast" and attributes(inner)["to"] in _INTEGERS:
             return True
     counts = any(inner.op_type == "Loop" for inner in nested(node.source))
-    indexes = any(inner.op_type in GATHERS | SCATTERS for inner in nested(node.source))
+    indexes = any(record(inner).table for inner in nested(node.source))
     given = (name for name in node.inputs if name not in model.constants)
     return (counts and indexes) or any("int" in model.spec(name).dtype for name in given)

@@ -1,5 +1,8 @@
-"""An ONNX model as lists and arrays, so that its weights stay out of protocol buffers."""
+"""An ONNX model as a graph that can be edited, with its weights out of protocol buffers."""
 
+import bisect
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,15 +19,48 @@ from collage.runtime.spec import NATIVE_DTYPES, Size, TensorSpec
 
 _LITERAL_SIZE = 64
 
+OWN_DOMAIN = "collage"
+"""Of the operators that rewrites bring in, which no engine knows."""
 RELAX_DOMAIN = "collage.relax"
 """Of nodes from a Relax function that have no ONNX form."""
 EFFECT, PURE_CALL = "Effect", "PureCall"
 """Those of them that call out of the function."""
 
 
+class _Links:
+    """Each value's producer and users, and each node's place. Nodes go by their identity."""
+
+    def __init__(self, nodes: list[onnx.NodeProto]) -> None:
+        self.nodes = nodes
+        self.producers: dict[str, onnx.NodeProto] = {}
+        self.users: dict[str, dict[int, onnx.NodeProto]] = defaultdict(dict)
+        self.places: dict[int, tuple[int, ...]] = {}
+        self.names: set[str] = set()
+        """Of all the nodes and values that there have been, in subgraphs too."""
+        for index, node in enumerate(nodes):
+            self.add(node, (index,))
+
+    def add(self, node: onnx.NodeProto, place: tuple[int, ...]) -> None:
+        self.places[id(node)] = place
+        self.producers.update((name, node) for name in node.output if name)
+        for name in reads(node):
+            self.users[name][id(node)] = node
+        self.names.update(
+            n for each in nested(node) for n in (each.name, *each.input, *each.output)
+        )
+
+    def remove(self, node: onnx.NodeProto) -> tuple[int, ...]:
+        for name in filter(None, node.output):
+            del self.producers[name]
+        for name in reads(node):
+            self.users[name].pop(id(node), None)
+        return self.places.pop(id(node))
+
+
 @dataclass
 class Model:
     nodes: list[onnx.NodeProto]
+    """In a topological order. Edit them only by `replace`, `redirect`, or giving another list."""
     inputs: list[str]
     outputs: list[str]
     constants: dict[str, np.ndarray]
@@ -32,7 +68,7 @@ class Model:
     opsets: dict[str, int]
     ir_version: int
     settings: set[str] = field(default_factory=set)
-    """Constants of several floats that set an operator up, such as the scales of `Resize`."""
+    """The constants that set an operator up, such as the scales of `Resize`."""
     metadata: dict[str, Any] = field(default_factory=dict)
     symbols: list[Symbol] = field(default_factory=list)
     dims: dict[str, Dim] = field(default_factory=dict)
@@ -50,21 +86,76 @@ class Model:
 
     state: dict[str, str] = field(default_factory=dict)
     """The outputs that return as inputs on a stream's next call, each with that input."""
-    unopened: dict[str, str] = field(default_factory=dict)
-    """By name, the fused operators that are left to an engine, each with the reason."""
+    left_whole: dict[str, str] = field(default_factory=dict)
+    """By name, the nodes that could not be spelled as ordinary operators, each with the reason."""
+    _links: _Links | None = field(default=None, init=False, repr=False, compare=False)
 
     def copy(self) -> "Model":
-        nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in self.nodes]
+        """One to edit. It shares the arrays and the symbols."""
         return replace(
             self,
-            nodes=nodes,
+            nodes=[renamed(node, {}) for node in self.nodes],
             constants=dict(self.constants),
             types=dict(self.types),
-            symbols=[],
-            dims={},
-            sized={},
-            unopened={},
+            symbols=list(self.symbols),
+            dims=dict(self.dims),
+            sized=dict(self.sized),
+            left_whole=dict(self.left_whole),
         )
+
+    @property
+    def _linked(self) -> _Links:
+        if self._links is None or self._links.nodes is not self.nodes:
+            self._links = _Links(self.nodes)
+        return self._links
+
+    def __contains__(self, node: onnx.NodeProto) -> bool:
+        return id(node) in self._linked.places
+
+    def producer(self, name: str) -> onnx.NodeProto | None:
+        return self._linked.producers.get(name)
+
+    def users(self, name: str) -> list[onnx.NodeProto]:
+        """The nodes that read a value, in their subgraphs too."""
+        return list(self._linked.users[name].values())
+
+    def is_fixed(self, name: str) -> bool:
+        """Whether a value must keep its name, as an output or one that a subgraph reads."""
+        return name in self.outputs or any(name in captures(node) for node in self.users(name))
+
+    def fresh(self, name: str) -> str:
+        """That name or one like it, which no node or value has, and which is then taken."""
+        taken = self._linked.names
+        while name in taken or name in self.constants or name in self.types:
+            name += "_"
+        taken.add(name)
+        return name
+
+    def replace(self, node: onnx.NodeProto, *others: onnx.NodeProto) -> None:
+        """Put these nodes where that one is. It may be among them."""
+        links = self._linked
+        at = bisect.bisect_left(
+            self.nodes, links.places[id(node)], key=lambda n: links.places[id(n)]
+        )
+        place = links.remove(node)
+        self.nodes[at : at + 1] = others
+        for index, other in enumerate(others):
+            links.add(other, (*place, index))
+
+    def redirect(self, name: str, other: str, *users: onnx.NodeProto) -> None:
+        """Have these nodes, or else all, take `other` as an input in place of `name`."""
+        for node in users or self.users(name):
+            place = self._linked.remove(node)
+            node.input[:] = [other if each == name else each for each in node.input]
+            self._linked.add(node, place)
+
+    def found_size(self, anchor: str, axis: int, low: int = 0, high: float = math.inf) -> Dim:
+        """A symbol for the size of a node's output, which is known only once the node has run."""
+        name = f"size{len(self.symbols)}"
+        while any(symbol.name == name for symbol in self.symbols):
+            name += "_"
+        self.symbols.append(Symbol(name, anchor, axis, low=low, high=high))
+        return self.symbols[-1].dim
 
     def known(self, name: str) -> np.ndarray | None:
         return self.constants.get(name, self.sized.get(name))
@@ -221,6 +312,26 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
+
+
+def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """The node, and all those in its branches or its body."""
+    yield node
+    for graph in subgraphs(node):
+        for inner in graph.node:
+            yield from nested(inner)
+
+
+def renamed(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
+    """A copy, with other names for these values, in its subgraphs too."""
+    node = onnx.NodeProto.FromString(node.SerializeToString())
+    for each in nested(node) if names else ():
+        for own in (each.input, each.output):
+            own[:] = [names.get(name, name) for name in own]
+        for graph in subgraphs(each):
+            for value in (*graph.input, *graph.initializer, *graph.value_info, *graph.output):
+                value.name = names.get(value.name, value.name)
+    return node
 
 
 def captures(node: onnx.NodeProto) -> list[str]:

@@ -3,20 +3,19 @@
 import numpy as np
 
 from collage.graph.model import Model, reads
-from collage.graph.operators import PRODUCTS, operator
+from collage.graph.operators import Trait, has
 
 _LARGEST = float(np.finfo(np.float16).max)
 _LEAST = float(np.finfo(np.float16).smallest_normal)
 _HEADROOM = 4.0
 """For calls whose values are larger than those of any that was seen."""
-_BOUNDING = {"Clip", "Exp", "Max", "Relu", "Sigmoid", "Softmax", "Tanh"}
 
 
 def activations(model: Model) -> frozenset[str]:
     """The float32 values that a product reads or leads to. Any other may be an id, or a mask."""
     read, after = set[str](), set[str]()
     for node in model.nodes:
-        if is_product := operator(node) in PRODUCTS:
+        if is_product := has(node, Trait.PRODUCT):
             read.update(reads(node))
         if is_product or not after.isdisjoint(reads(node)):
             after.update(filter(None, node.output))
@@ -34,7 +33,7 @@ def masks(model: Model) -> frozenset[str]:
         return -float(array.min(initial=0)) > _LARGEST / _HEADROOM
 
     for node in model.nodes:
-        if operator(node) not in PRODUCTS | _BOUNDING and any(map(is_masking, reads(node))):
+        if not has(node, Trait.PRODUCT | Trait.ENDS_MASK) and any(map(is_masking, reads(node))):
             found.update(name for name in node.output if name and _is_float(model, name))
     return frozenset(found)
 

@@ -1,6 +1,6 @@
 """Where a NaN or an infinity can change a model's answers."""
 
-from collage.graph.intervals import Intervals
+from collage.graph.bounds import Intervals
 from collage.graph.model import Model, reads
 
 

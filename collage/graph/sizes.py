@@ -191,7 +191,7 @@ class Dim:
     def _number(self, *_: object) -> Any:
         raise Undecided(f"the value of {self}")
 
-    __int__ = __float__ = __truediv__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _number
+    __int__ = __float__ = __pow__ = __truediv__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _number
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -258,6 +258,9 @@ class Dim:
             for fs, n in self._in_sizes.items()
         )
         return Formula(str(self), terms)
+
+
+Size = int | Dim
 
 
 def _is_size(value: Any) -> bool:
@@ -342,6 +345,12 @@ def ordered(symbols: Iterable[Symbol]) -> tuple[Symbol, ...]:
 def measure(symbols: Iterable[Symbol], values: Mapping[str, Any]) -> dict[str, int]:
     """The symbols' values on one call, from that call's anchors."""
     return {symbol.name: int(values[symbol.anchor].shape[symbol.axis]) for symbol in symbols}
+
+
+def plainest(values: object, dtype: str) -> np.ndarray:
+    """As an array of numbers, unless some element is symbolic."""
+    array = np.asarray(values, object)
+    return array if any(isinstance(item, Dim) for item in array.flat) else array.astype(dtype)
 
 
 def stored(size: Any) -> Any:

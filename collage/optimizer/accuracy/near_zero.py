@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from collage.graph.model import Model
-from collage.graph.operators import PRODUCTS
+from collage.graph.operators import Trait, has
 from collage.runtime.compare import distance
 from collage.runtime.spec import Arrays
 
@@ -20,7 +20,7 @@ _NEAR_ZERO = 1e-2  # above this, 1e-4 of an output is more than any operator's o
 _ROUNDING = 4e-7  # a few steps of float32, near 1
 _SATURATING = {"Gelu", "HardSigmoid", "HardSwish", "Sigmoid"}
 """Their small results are differences of numbers near 1, so their error does not shrink."""
-_ROUNDED = PRODUCTS | _SATURATING | {"Add", "Cos", "Div", "Erf", "Exp", "Log", "Mul", "Pow", "Sin"}
+_ROUNDED = _SATURATING | {"Add", "Cos", "Div", "Erf", "Exp", "Log", "Mul", "Pow", "Sin"}
 _ROUNDED |= {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Softmax", "Sqrt"}
 _ROUNDED |= {"Sub", "Tanh"}
 
@@ -39,7 +39,7 @@ def misrounded(model: Model, sign: int) -> Model | None:
     """The model with each rounded result a little off, each by another amount. None if none is."""
     rng, nodes, constants = np.random.default_rng(0), [], {}
     for number, node in enumerate(model.nodes):
-        rounds = node.op_type in _ROUNDED or node.op_type.endswith("Normalization")
+        rounds = node.op_type in _ROUNDED or has(node, Trait.PRODUCT | Trait.NORMALIZES)
         if not rounds or model.spec(result := node.output[0]).dtype != "float32":
             nodes.append(node)
             continue

@@ -10,20 +10,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import onnx
 
 from collage.errors import OptionError
-from collage.graph.model import Model, reads
-from collage.graph.operators import nested, operator
-from collage.optimizer.frontend.clean.branches import rename
-from collage.optimizer.frontend.clean.folding import fold
-from collage.optimizer.frontend.clean.passes import clean
+from collage.graph.model import Model, nested, reads, renamed
+from collage.graph.operators import Trait, copied, has, operator
+from collage.optimizer.rewrites.clean import clean
+from collage.optimizer.rewrites.constants import value_of
 from collage.runtime.format.archive import Choice
 from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 
 _MOST_CASES = 4
-_KEEP_THE_VALUE = {"Cast", "Flatten", "Gather", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
 
 @dataclass(frozen=True)
@@ -79,12 +76,11 @@ def cases(model: Model, given: Sequence[Mapping[str, Any]]) -> list[Case]:
     """Empty if no input chooses a branch. The case of the first real call is first."""
     if not any(operator(node) == "If" for node in model.nodes):
         return []
-    makers = {name: node for node in model.nodes for name in node.output}
     compared: dict[str, set[int]] = {}
     deciding: set[str] = set()
     for node in (node for node in model.nodes if operator(node) == "If"):
         found, passed = dict[str, set[int]](), {node.name}
-        if _trace(model, makers, node.input[0], None, found, passed):
+        if _trace(model, node.input[0], None, found, passed):
             deciding |= passed
             for name, values in found.items():
                 compared.setdefault(name, set()).update(values)
@@ -112,12 +108,7 @@ def cases(model: Model, given: Sequence[Mapping[str, Any]]) -> list[Case]:
 
 
 def _trace(
-    model: Model,
-    makers: Mapping[str, onnx.NodeProto],
-    name: str,
-    other: int | None,
-    found: dict[str, set[int]],
-    passed: set[str],
+    model: Model, name: str, other: int | None, found: dict[str, set[int]], passed: set[str]
 ) -> bool:
     """Whether a condition only tests inputs of one element for being true, or equal to a number."""
     if name in model.inputs:
@@ -125,26 +116,25 @@ def _trace(
         found.setdefault(name, set()).add(other or 0)
         is_one = spec.shape is not None and all(size == 1 for size in spec.shape)
         return is_one and (spec.dtype == "bool" or "int" in spec.dtype)
-    if (node := makers.get(name)) is None:
+    if (node := model.producer(name)) is None:
         return False
     kind, operands = operator(node), list(node.input)
     passed.add(node.name)
     if kind == "Equal" and other is None:
-        numbers = [_number(model, makers, operand) for operand in operands]
+        numbers = [_number(model, operand) for operand in operands]
         if numbers.count(None) != 1:
             return False
         operands, other = [operands[numbers.index(None)]], numbers[1 - numbers.index(None)]
-    elif kind in _KEEP_THE_VALUE:
+    elif kind == "Cast" or (has(node, Trait.MOVES) and copied(node) == operands[:1]):
         operands = operands[:1]
     elif kind not in ("And", "Not", "Or", "Xor"):
         return False
-    return all(_trace(model, makers, operand, other, found, passed) for operand in operands)
+    return all(_trace(model, operand, other, found, passed) for operand in operands)
 
 
-def _number(model: Model, makers: Mapping[str, onnx.NodeProto], name: str) -> int | None:
-    value = model.constants.get(name)
-    if (node := makers.get(name)) is not None and operator(node) == "Constant":
-        value = next(iter(fold(node, model, 0) or ()), None)
+def _number(model: Model, name: str) -> int | None:
+    node = model.producer(name)
+    value = value_of(node) if node and operator(node) == "Constant" else model.constants.get(name)
     whole = value is not None and value.size == 1 and value.dtype.kind in "biu"
     return int(value.item()) if whole and value is not None else None
 
@@ -166,10 +156,9 @@ def specialized(
 ) -> tuple[Model, Options]:
     """The model in one case, with only the inputs that it then reads, and the options for those."""
     whole, model = model, model.copy()
-    for name, value in case.values.items():
-        model.constants[constant := f"collage/case/{name}"] = value
-        for node in model.nodes:
-            rename(node, {name: constant})
+    constants = {name: f"collage/case/{name}" for name in case.values}
+    model.constants |= {constants[name]: value for name, value in case.values.items()}
+    model.nodes = [renamed(node, constants) for node in model.nodes]
     clean(model)
     read = {*model.outputs, *(name for node in model.nodes for name in reads(node))}
     model.inputs = [name for name in model.inputs if name in read]

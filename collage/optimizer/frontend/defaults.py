@@ -7,10 +7,10 @@ constants, and a call that gives one is run by an engine on the original graph.
 from collections.abc import Collection
 
 from collage.graph.model import Model, reads
+from collage.graph.operators import Trait, has
 from collage.optimizer.frontend.shapes import settings
 
 _WORTH_PACKING = 64 << 10  # bytes
-_DECIDING = settings.OPERANDS | {"If": (0,), "Loop": (0, 1)}
 
 
 def kept_as_inputs(model: Model, asked: Collection[str]) -> set[str]:
@@ -23,9 +23,9 @@ def kept_as_inputs(model: Model, asked: Collection[str]) -> set[str]:
         return {name for name in model.overridable if name in asked}
     fixed = set(model.constants)
     for node in model.nodes:
-        if node.op_type in ("Shape", "Size") or fixed.issuperset(reads(node)):
+        if has(node, Trait.MEASURES) or fixed.issuperset(reads(node)):
             fixed.update(node.output)
-    deciding = settings.sources(model.nodes, _DECIDING, fixed.__contains__)
+    deciding = settings.sources(model.nodes, fixed.__contains__, control=True)
     return {name for name in model.overridable if name in asked or name not in deciding}
 
 

@@ -8,6 +8,7 @@ import hashlib
 import io
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,17 +31,17 @@ from collage.graph.graph import (
     shape_of,
 )
 from collage.graph.group import operands
-from collage.graph.model import RELAX_DOMAIN, Model, attributes, calls_out, reads, subgraphs
+from collage.graph.model import RELAX_DOMAIN, Model, calls_out, reads, subgraphs
+from collage.graph.operators import record
 from collage.graph.randomness import is_random
-from collage.optimizer.frontend.converters import Site, convert, has_converter, symbolic
+from collage.graph.relax import Import, filled, of_sizes
+from collage.graph.site import UNKNOWN, Site
 from collage.optimizer.frontend.from_relax import wrapped
 from collage.optimizer.frontend.indices import Indices
 from collage.runtime.packing import Weight
 
 _RESHAPES = {"relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten"}
 _TAKE_SCALARS = {"add", "subtract", "multiply", "divide", "power", "maximum", "minimum"}
-_PRODUCTS = {"Conv", "ConvInteger", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger"}
-_SECOND_OPERAND = dict.fromkeys(_PRODUCTS, 1) | {"QLinearConv": 3, "QLinearMatMul": 3}
 
 
 class _Opaque(Exception):
@@ -106,9 +107,9 @@ class _Importer:
     def convert(self, node: onnx.NodeProto, outputs: tuple[str, ...]) -> list[tuple[Var, Expr]]:
         if calls_out(node):
             raise _Opaque("it calls out of the function")
-        if node.domain and (why := self.model.unopened.get(node.name)):
+        if node.domain and (why := self.model.left_whole.get(node.name)):
             raise _Opaque(f"only an engine has this form of {node.op_type}: {why}")
-        known = has_converter(node) or (not node.domain and node.op_type in self.converters)
+        known = record(node).relax or (not node.domain and node.op_type in self.converters)
         unknown = not known or any(subgraphs(node))
         if unknown and node.domain != RELAX_DOMAIN:
             raise _Opaque(f"TVM has no {node.op_type} operator")
@@ -136,11 +137,11 @@ class _Importer:
             inputs = onnx_frontend.onnx_input(self._operand(n) if n else None for n in node.input)
             with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
                 warnings.simplefilter("ignore")
-                site = Site(node, self.model, list(inputs), self._derive)
+                site = Import(node, self.model, list(inputs), self._derive)
                 if node.domain == RELAX_DOMAIN:
-                    result = wrapped.unpack(node, site.inputs, builder)
+                    result = wrapped.unpack(node, site.operands, builder)
                 else:
-                    result = convert(site)
+                    result = _by_record(site)
                 if result is None:
                     settings = self.frontend._parse_attr(node.attribute)
                     settings["tvm_custom"] = {"name": "node", "num_outputs": len(node.output)}
@@ -157,7 +158,7 @@ class _Importer:
 
     def _operand(self, name: str) -> Expr:
         if name in self.model.sized:
-            value = symbolic.constant(self.model.sized[name], self.model.spec(name).dtype)
+            value = of_sizes(self.model.sized[name], self.model.spec(name).dtype)
             return self.builder.emit(value)
         if name not in self.model.constants:
             return self.graph.variables[name]
@@ -246,6 +247,19 @@ class _Importer:
         return kept[::-1], variables
 
 
+def _by_record(site: Import) -> Expr | Sequence[Expr] | None:
+    """The node's outputs, or None to leave it to TVM's converter."""
+    own, specs = record(site.node), [site.model.spec(name) for name in site.node.output]
+    if all(not spec.opaque and 0 in spec.dims for spec in specs):
+        # So that no backend meets an empty tensor in a product or a window.
+        return [filled(spec.dims, 0, spec.dtype) for spec in specs]
+    if site.varies:
+        site.require(own.any_size, f"TVM's {site.node.op_type} is used only with fixed sizes")
+        fits = not callable(own.any_size) or own.any_size(site)
+        site.require(fits, "it is not valid, or not the same, for every size of its inputs")
+    return own.relax(site) if own.relax else None
+
+
 def _signature(node: onnx.NodeProto, outputs: tuple[str, ...], model: Model) -> str:
     parts: list[object] = [node.domain, node.op_type, model.opsets.get(node.domain)]
     parts += sorted(attribute.SerializeToString() for attribute in node.attribute)
@@ -262,25 +276,12 @@ def _signature(node: onnx.NodeProto, outputs: tuple[str, ...], model: Model) -> 
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _work(node: onnx.NodeProto, model: Model) -> Any:
-    def size(name: str) -> Any:
+def _work(node: onnx.NodeProto, model: Model) -> sizes.Size:
+    def size(name: str) -> sizes.Size:
         return math.prod(d for d in model.spec(name).shape or () if not isinstance(d, str))
 
-    work = sum(size(name) for name in node.output if name)
-    if node.op_type == "MatMulNBits":
-        return 2 * work * attributes(node).get("K", 1)
-    if node.op_type in ("GRU", "LSTM", "RNN") and not model.spec(node.input[0]).opaque:
-        return 2 * math.prod(model.spec(node.input[0]).dims[:2]) * sum(map(size, node.input[1:3]))
-    if node.op_type == "GroupQueryAttention" and not any(model.spec(n).opaque for n in node.output):
-        return 4 * size(node.output[0]) * math.prod(model.spec(node.output[-1]).dims[2:3])
-    second = _SECOND_OPERAND.get(node.op_type)
-    if second and not any(model.spec(node.input[at]).opaque for at in (0, second)):
-        shape = model.spec(node.input[second]).dims
-        if node.op_type == "ConvTranspose":
-            return 2 * size(node.input[0]) * math.prod(shape[1:])
-        if "Conv" in node.op_type:
-            return 2 * work * math.prod(shape[1:])
-        if node.op_type == "Gemm":
-            return 2 * size(node.input[0]) * model.spec(node.output[0]).dims[-1]
-        return 2 * work * model.spec(node.input[0]).dims[-1]
-    return work
+    results = sum(size(name) for name in node.output if name)
+    with contextlib.suppress(*UNKNOWN):
+        if work := record(node).work:
+            return work(Site(node, model), results)
+    return results

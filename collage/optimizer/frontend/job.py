@@ -9,15 +9,16 @@ import numpy as np
 
 from collage.errors import OptionError
 from collage.graph.model import Model
+from collage.graph.operators import record
 from collage.optimizer.frontend import defaults, state
-from collage.optimizer.frontend.clean import float16, fused, machine_learning
-from collage.optimizer.frontend.clean.passes import clean
 from collage.optimizer.frontend.indices import Indices
 from collage.optimizer.frontend.load import load
 from collage.optimizer.frontend.runnable import with_sizes
 from collage.optimizer.frontend.samples import checked, make_samples, points, read_given, split
 from collage.optimizer.frontend.shapes.covering import covering
 from collage.optimizer.frontend.shapes.inputs import by_name, fix_sizes
+from collage.optimizer.rewrites.clean import clean
+from collage.optimizer.rewrites.float16 import Float16
 from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 
@@ -69,8 +70,14 @@ def prepare(source: Any, options: Options, target: Callable[[], str] | None = No
         clean(whole := defaults.with_inputs(loaded, loaded.overridable))
     del loaded
     clean(model)
-    if target and model.origin is None and float16.has_halves(model) and target() == "cpu":
-        float16.widen(model)
+    widen = Float16(model)
+    if (
+        target
+        and model.origin is None
+        and any(map(widen.matches, model.nodes))
+        and target() == "cpu"
+    ):
+        widen.apply()
         clean(model)
     notes: list[str] = []
     if _needs_sizes(model):
@@ -106,7 +113,5 @@ def _needs_sizes(model: Model) -> bool:
     return (
         any(isinstance(size, str) for name in names for size in model.spec(name).shape or ())
         or any(model.spec(name).shape is None for name in model.inputs)
-        or any(
-            node.domain == machine_learning.DOMAIN or fused.is_fused(node) for node in model.nodes
-        )
+        or any(record(n).spelling or (n.domain and record(n).types) for n in model.nodes)
     )

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, helper, numpy_helper
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import uses_external_data
 
 from collage.errors import ModelError, first_line
-from collage.graph.model import Model, reads, spec_of, subgraphs
+from collage.graph import limits
+from collage.graph.model import Model, nested, reads, renamed, spec_of, subgraphs
 from collage.optimizer import workloads
-from collage.optimizer.frontend import limits
 from collage.runtime import source as origin
 from collage.runtime.spec import NATIVE_DTYPES
 
@@ -91,13 +92,16 @@ def load(source: Any) -> Model:
         ) from error
 
 
+def _tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    """Those in the nodes' attributes and subgraphs whose data is in another file."""
+    for node in (each for outer in nodes for each in nested(outer)):
+        own = [tensor for graph in subgraphs(node) for tensor in graph.initializer]
+        yield from filter(uses_external_data, [*(each.t for each in node.attribute), *own])
+
+
 def _locations(graph: onnx.GraphProto) -> Iterator[str]:
-    """Of its external weights."""
-    tensors = [*graph.initializer, *(each.t for node in graph.node for each in node.attribute)]
-    for tensor in filter(external_data_helper.uses_external_data, tensors):
+    for tensor in (*filter(uses_external_data, graph.initializer), *_tensors(graph.node)):
         yield from (entry.value for entry in tensor.external_data if entry.key == "location")
-    for inner in (each for node in graph.node for each in subgraphs(node)):
-        yield from _locations(inner)
 
 
 def _initializers(graph: onnx.GraphProto) -> Iterator[str]:
@@ -117,11 +121,12 @@ def _unpack(proto: onnx.ModelProto, folder: Path | None) -> Model:
     if not graph.output:
         raise ModelError("The model has no outputs. Export it again.")
     constants = {tensor.name: _array(tensor, folder) for tensor in graph.initializer}
-    constants |= {sparse.values.name: densify(sparse) for sparse in graph.sparse_initializer}
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
+    constants |= {sparse.values.name: limits.densify(sparse) for sparse in graph.sparse_initializer}
+    nodes = [renamed(node, {}) for node in graph.node]
     for node in nodes:
         node.domain = _domain(node.domain)
-        _embed_external(node, folder)
+    for tensor in _tensors(nodes):
+        tensor.CopyFrom(numpy_helper.from_array(_array(tensor, folder), tensor.name))
     _name(nodes)
     inputs = [value for value in graph.input if value.name not in constants]
     # Before IR version 4 every weight had to be an input too, so there it is no default.
@@ -196,22 +201,12 @@ def _type_name(kind: onnx.TypeProto) -> str:
     return f"tensor({element(kind.tensor_type.elem_type)})"
 
 
-def densify(sparse: onnx.SparseTensorProto) -> np.ndarray:
-    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
-    limits.check_stored(sparse.values.name, sparse.dims, values.itemsize, limits.MAX_FOLDED_BYTES)
-    dense = np.zeros(tuple(sparse.dims), values.dtype)
-    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)] = (
-        values
-    )
-    return dense
-
-
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
 def _array(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
-    if not external_data_helper.uses_external_data(tensor):
+    if not uses_external_data(tensor):
         return np.asarray(numpy_helper.to_array(tensor))
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     limits.check_stored(tensor.name, tensor.dims, dtype.itemsize, limits.MAX_TENSOR_BYTES)
@@ -254,16 +249,6 @@ def _belongs(path: Path, folder: Path) -> bool:
         return True
     stores = {model.resolve().parent for model in folder.glob("*.onnx") if model.is_symlink()}
     return path.parent == folder and path.resolve().parent in stores
-
-
-def _embed_external(node: onnx.NodeProto, folder: Path | None) -> None:
-    tensors = [attribute.t for attribute in node.attribute if attribute.HasField("t")]
-    for graph in subgraphs(node):
-        tensors += graph.initializer
-        for inner in graph.node:
-            _embed_external(inner, folder)
-    for tensor in filter(external_data_helper.uses_external_data, tensors):
-        tensor.CopyFrom(numpy_helper.from_array(_array(tensor, folder), tensor.name))
 
 
 def _name(nodes: list[onnx.NodeProto]) -> None:

@@ -9,11 +9,11 @@ from collage.errors import OptionError, UsageError
 from collage.graph.model import Model
 from collage.optimizer.frontend import branches, state
 from collage.optimizer.frontend.branches import Case
-from collage.optimizer.frontend.clean.passes import clean
 from collage.optimizer.frontend.job import Job, is_relax, prepare
 from collage.optimizer.frontend.load import load
 from collage.optimizer.frontend.samples import read_given
 from collage.optimizer.frontend.shapes.inputs import by_name
+from collage.optimizer.rewrites.clean import clean
 from collage.runtime.spec import Arrays
 from collage.settings.options import NATIVE, Options
 

@@ -8,9 +8,9 @@ import numpy as np
 from collage.errors import OptionError
 from collage.graph.model import Model
 from collage.graph.sizes import MOST_ENUMERATED, Symbol
-from collage.optimizer.frontend.clean.passes import clean
 from collage.optimizer.frontend.shapes.conditions import Condition, conditions
 from collage.optimizer.frontend.shapes.inputs import fix_sizes
+from collage.optimizer.rewrites.clean import clean
 from collage.settings.options import Options
 from collage.settings.sizes import describe, plainest
 

@@ -11,9 +11,9 @@ import numpy as np
 from collage.errors import OptionError, UsageError
 from collage.graph.model import Model
 from collage.graph.sizes import Dim
-from collage.optimizer.frontend.clean.passes import clean
 from collage.optimizer.frontend.shapes.conditions import conditions
 from collage.optimizer.frontend.shapes.inputs import fix_sizes
+from collage.optimizer.rewrites.clean import clean
 from collage.runtime import state
 from collage.settings.options import Options
 

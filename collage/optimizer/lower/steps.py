@@ -42,7 +42,7 @@ CAST = "_cast"
 
 _LOWER, _OPTIMIZER, _PACKAGE = Path(__file__).parents[:3]
 _SHAPES_EVERY_KERNEL = [_PACKAGE / "targets", _LOWER, _PACKAGE / "graph"]
-_SHAPES_EVERY_KERNEL += [_OPTIMIZER / "frontend" / name for name in ("importer.py", "converters")]
+_SHAPES_EVERY_KERNEL += [_OPTIMIZER / "frontend" / "importer.py"]
 
 
 @dataclass(frozen=True)

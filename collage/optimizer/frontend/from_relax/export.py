@@ -7,9 +7,9 @@ import tvm
 from tvm import relax
 
 from collage.errors import ModelError
+from collage.graph import limits
 from collage.graph.graph import Expr, Var, op_name
-from collage.graph.model import Model
-from collage.optimizer.frontend import limits
+from collage.graph.model import Model, renamed
 from collage.optimizer.frontend.from_relax import arithmetic, calls, layers, movement, wrapped
 from collage.optimizer.frontend.from_relax.function import OUTPUTS
 from collage.optimizer.frontend.from_relax.writer import (
@@ -88,9 +88,9 @@ class _Walker:
     def _call(self, call: Expr, condition: str | None) -> Value:
         writer, args = self.writer, [self._evaluate(value, condition) for value in call.args]
         if calls.kind_of(call):
-            result, renamed = self._calls.write(call, args, condition)
-            if renamed:
-                self.values = {key: _renamed(value, renamed) for key, value in self.values.items()}
+            result, names = self._calls.write(call, args, condition)
+            if names:
+                self.values = {key: _renamed(value, names) for key, value in self.values.items()}
             return result
         if not isinstance(call.op, tvm.ir.Op):
             return self._local(call, args, condition)
@@ -153,19 +153,17 @@ def _renamed(value: Value, names: dict[str, str]) -> Value:
 
 
 def _name_outputs(writer: Writer, results: list[tuple[str, str]]) -> None:
-    model, renamed = writer.model, dict[str, str]()
+    model, names = writer.model, dict[str, str]()
     made = {name for node in model.nodes for name in node.output}
     for wanted, value in results:
         name = value if wanted == value and value not in model.outputs else writer.fresh(wanted)
         model.outputs.append(name)
-        if value in made and value not in renamed:
-            renamed[value] = name
+        if value in made and value not in names:
+            names[value] = name
         elif name != value:
             writer.node("Identity", [value], 0)
             model.nodes[-1].output.append(name)
             model.nodes[-1].name = f"{name}/result"
         if value in model.types:
             model.types[name] = model.types[value]
-    for node in model.nodes:
-        for names in (node.input, node.output):
-            names[:] = [renamed.get(name, name) for name in names]
+    model.nodes = [renamed(node, names) for node in model.nodes]

@@ -1,42 +1,25 @@
-"""The operands that say what an operator does, or how large its result is."""
+"""The inputs that say what a model's operators do, or how large their results are."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Sequence
 
 import onnx
 
 from collage.graph.model import reads
-
-OPERANDS = {
-    **dict.fromkeys(["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"], (0,)),
-    **dict.fromkeys(["AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Expand"], (1,)),
-    **dict.fromkeys(["OneHot", "Reshape", "Split", "Squeeze", "Tile", "TopK"], (1,)),
-    **dict.fromkeys(["Unsqueeze", "Upsample", "Reduce"], (1,)),
-    **dict.fromkeys(["Dropout", "MaxUnpool"], (2,)),
-    **dict.fromkeys(["Col2Im", "DFT"], (1, 2)),
-    **dict.fromkeys(["Pad", "STFT"], (1, 3)),
-    "MelWeightMatrix": (0, 1),
-    "Range": (0, 1, 2),
-    "Resize": (1, 2, 3),
-    "Slice": (1, 2, 3, 4),
-}
+from collage.graph.operators import Trait, has, record
 
 
 def sources(
-    nodes: Iterable[onnx.NodeProto],
-    operands: Mapping[str, tuple[int, ...]] = OPERANDS,
-    through: Callable[[str], bool] = bool,
+    nodes: Sequence[onnx.NodeProto], through: Callable[[str], bool] = bool, control: bool = False
 ) -> set[str]:
-    """The values that those operands are computed from, by way of values that pass `through`."""
-    makers, waiting = {}, []
-    for node in nodes:
-        makers.update(dict.fromkeys(node.output, node))
-        kind = "Reduce" if node.op_type.startswith("Reduce") else node.op_type
-        waiting += [name for i, name in enumerate(node.input) if i in operands.get(kind, ())]
-    found = set()
-    while waiting:
-        if (name := waiting.pop()) not in found and through(name):
-            found.add(name)
-            maker = makers.get(name)
-            if maker is not None and maker.op_type not in ("Shape", "Size"):
-                waiting += maker.input[:1] if maker.op_type == "CastLike" else reads(maker)
+    """The values that settings are computed from, by way of values that pass `through`.
+
+    With `control`, what decides a branch or a loop is a setting too.
+    """
+    found: set[str] = set()
+    for node in reversed(nodes):
+        places = record(node).settings if control or not has(node, Trait.CONTROL) else ()
+        names = [name for at, name in enumerate(node.input) if at in places]
+        if not found.isdisjoint(node.output) and not has(node, Trait.MEASURES):
+            names += node.input[:1] if node.op_type == "CastLike" else reads(node)
+        found.update(filter(through, names))
     return found

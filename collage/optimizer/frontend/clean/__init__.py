@@ -1,1 +1,0 @@
-"""Cleaning a model before it is imported."""
