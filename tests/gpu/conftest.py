@@ -15,7 +15,7 @@ from collage.runtime.cuda.api import wheel_files
 
 SOURCES = Path(__file__).with_name("standins")
 ROOT = Path(__file__).parents[2]
-sys.path.append(str(ROOT / "scripts"))
+sys.path.append(str(ROOT))
 
 _LIBRARIES = {
     "cudart": "libcudart.so.13",

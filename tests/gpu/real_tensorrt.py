@@ -6,11 +6,11 @@ They change Collage's TensorRT backend for good, and the library may crash: run 
 import functools
 
 import tensorrt_rtx_bindings as rtx
-from gpu_modules import workshop
 
 from collage.backends.tensorrt import TensorRt
 from collage.errors import CollageError
 from collage.runtime.externals import tensorrt as runtime
+from scripts.gpu.modules import workshop
 
 
 class _Builder(rtx.Builder):

@@ -2,19 +2,18 @@
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 
 pytest.importorskip("onnxruntime")
 
-import gpu_verify
 from gpu_support import python
 
 from collage.errors import DeviceError
 from collage.runtime.externals import cudnn_graph
+from scripts.gpu import verify as gpu_verify
 
-CHECK = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
+CHECK = ("-m", "scripts.gpu.check")
 ACTIVATIONS = "cudnn-activations-tf32"
 
 
@@ -25,7 +24,7 @@ def check(standins, tmp_path):
     def run(line, status, **env):
         results = tmp_path / "gpu-results" / "results.jsonl"
         results.unlink(missing_ok=True)
-        done = python(CHECK, *line.split(), env=standins | env, cwd=tmp_path)
+        done = python(*CHECK, *line.split(), env=standins | env, cwd=tmp_path)
         assert done.returncode == status, done.stdout + done.stderr
         rows = {name: [] for name in ("ok", "declined", "skipped", "FAILED", "UNFINISHED")}
         for row in map(json.loads, results.read_text().splitlines()):
@@ -97,7 +96,7 @@ def test_a_stage_that_runs_out_of_time_does_not_pass(check):
 
 @pytest.mark.slow
 def test_a_crash_that_the_optimizer_survives_still_fails(check, tmp_path):
-    from gpu_cases import Sketch
+    from scripts.gpu.cases import Sketch
 
     (s := Sketch()).op("Tanh", s.op("Conv", s.x(1, 4, 3, 5), s.w(8, 4, 1, 1)))
     (tmp_path / "m.onnx").write_bytes(s.model().SerializeToString())
@@ -124,7 +123,7 @@ def test_with_no_fault_it_passes_and_prints_the_table(check, tmp_path):
 
 
 def test_with_no_gpu_it_says_what_can_be_done(standins, tmp_path):
-    done = python(CHECK, env=standins | {"STANDIN_NO_DEVICE": "1"}, cwd=tmp_path)
+    done = python(*CHECK, env=standins | {"STANDIN_NO_DEVICE": "1"}, cwd=tmp_path)
     assert done.returncode == 2 and "--no-gpu" in done.stderr
 
 

@@ -8,11 +8,11 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-from gpu_cases import Sketch, mixed
 from gpu_support import python
 
 from collage.errors import UnavailableError
 from collage.runtime.cuda import api as cuda_api
+from scripts.gpu.cases import Sketch, mixed
 
 
 @pytest.fixture

@@ -8,15 +8,15 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-from gpu_cases import Sketch, attention, spelled_gelu, spelled_norm
-from gpu_launches import BACKENDS, count, fewest_launches
-from gpu_modules import workshop
 from gpu_support import counts, largest_first, minilm, python, worst_error
 
 from collage.graph.form import Form
 from collage.optimizer.accuracy.calibration import Calibrator
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.runtime.module import RuntimeModule
+from scripts.gpu.cases import Sketch, attention, spelled_gelu, spelled_norm
+from scripts.gpu.launches import BACKENDS, count, fewest_launches
+from scripts.gpu.modules import workshop
 
 
 def launched(module):

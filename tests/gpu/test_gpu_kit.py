@@ -14,11 +14,11 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-import gpu_kit
 from gpu_support import python
 from packaging.requirements import Requirement
 
 from collage.errors import CollageError, OptionError, UnavailableError
+from scripts.gpu import kit as gpu_kit
 
 HERE = "{}.{}".format(*sys.version_info)
 MACHINE = """
@@ -61,7 +61,7 @@ def test_after_a_change_only_the_sources_are_sent_again(wheels, tmp_path, monkey
         code = "import collage, demo, os; "
         code += "print(collage.NUMBER, *sorted(os.listdir(collage.__path__[0])))"
         done = python(
-            kit / "check.py", "python", "-B", "-c", code, cwd=Path(gpu_kit.__file__).parents[1]
+            kit / "check.py", "python", "-B", "-c", code, cwd=Path(gpu_kit.__file__).parents[2]
         )
         assert done.stdout == f"{number} __init__.py native.cc\n", done.stderr
     assert [line.split()[0] for line in lines if line.endswith("send")] == ["collage.tar.xz"]

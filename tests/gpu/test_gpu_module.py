@@ -9,14 +9,14 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-from gpu_cases import Sketch
-from gpu_modules import mixed_module, workshop
 from gpu_support import Foreign, collect, counts, worst_error
 
 from collage.errors import DeviceError, InputError, ModuleFileError
 from collage.runtime.cuda.memory import Memory
 from collage.runtime.format import archive
 from collage.runtime.module import RuntimeModule
+from scripts.gpu.cases import Sketch
+from scripts.gpu.modules import mixed_module, workshop
 
 pytestmark = pytest.mark.standins
 

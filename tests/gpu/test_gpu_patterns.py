@@ -8,13 +8,13 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-from gpu_cases import CASES, Sketch
-from gpu_modules import of_case, workshop
 from gpu_support import worst_error
 
 from collage.errors import DeviceError
 from collage.runtime.externals.tensorrt import StoredEngine
 from collage.settings.options import TOLERANCES
+from scripts.gpu.cases import CASES, Sketch
+from scripts.gpu.modules import of_case, workshop
 
 BY_NAME = {case.name: case for case in CASES}
 

@@ -6,11 +6,10 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-from gpu_cases import Sketch
-
 import collage
 from collage.runtime import externals
 from collage.tools.benchmark import benchmark
+from scripts.gpu.cases import Sketch
 
 pytestmark = pytest.mark.standins
 

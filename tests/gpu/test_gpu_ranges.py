@@ -10,8 +10,6 @@ import pytest
 pytest.importorskip("onnxruntime")
 
 import onnxruntime
-from gpu_cases import RANGES, Sketch, mixed, ranged_region
-from gpu_modules import mixed_module, workshop
 from gpu_support import Foreign, collect, counts, largest_first, worst_error
 
 import collage
@@ -22,6 +20,8 @@ from collage.runtime.cuda.memory import Memory
 from collage.runtime.externals.tensorrt import StoredEngine
 from collage.runtime.module import RuntimeModule
 from collage.tools.benchmark import benchmark
+from scripts.gpu.cases import RANGES, Sketch, mixed, ranged_region
+from scripts.gpu.modules import mixed_module, workshop
 
 standins = pytest.mark.standins
 

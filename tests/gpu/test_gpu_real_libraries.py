@@ -15,9 +15,18 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-import gpu_launches
-import gpu_offline
-from gpu_cases import (
+from gpu_support import largest_first, minilm, python
+
+from collage.errors import UnavailableError
+from collage.graph.form import Form
+from collage.graph.layout import PLAIN
+from collage.optimizer.lower.steps import Conversion
+from collage.runtime.cuda.api import Gpu
+from collage.runtime.externals import cublas, cudnn_graph
+from collage.targets.cuda import nvcc as cuda_nvcc
+from scripts.gpu import launches as gpu_launches
+from scripts.gpu import offline as gpu_offline
+from scripts.gpu.cases import (
     CASES,
     Sketch,
     attention,
@@ -31,16 +40,7 @@ from gpu_cases import (
     rows,
     transposed_convolutions,
 )
-from gpu_modules import workshop
-from gpu_support import largest_first, minilm, python
-
-from collage.errors import UnavailableError
-from collage.graph.form import Form
-from collage.graph.layout import PLAIN
-from collage.optimizer.lower.steps import Conversion
-from collage.runtime.cuda.api import Gpu
-from collage.runtime.externals import cublas, cudnn_graph
-from collage.targets.cuda import nvcc as cuda_nvcc
+from scripts.gpu.modules import workshop
 
 AMPERE, HOPPER = Gpu("A100", (8, 0), 0), Gpu("H100", (9, 0), 0)
 EM_CUDA = 190
@@ -152,7 +152,7 @@ def test_a_normalization_loads_vectors_and_sums_float32_across_warps():
 @pytest.mark.slow
 def test_the_launches_of_bert_are_counted_with_no_gpu():
     or_skip(cuda_nvcc.version)
-    done = python(gpu_launches.__file__, "workload:bert")
+    done = python("-m", gpu_launches.__name__, "workload:bert", cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr
     heading, row = (line.split() for line in done.stdout.splitlines()[:2])
     counted = dict(zip(heading[1:], map(int, row[1:]), strict=True))

@@ -8,9 +8,7 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-import gpu_cases
 import onnxruntime
-from gpu_cases import Sketch
 from gpu_support import minilm
 
 from collage.backends.shared.onnx_precision import EXACT, MIXED_PRECISION
@@ -20,6 +18,8 @@ from collage.optimizer.frontend.job import prepare
 from collage.optimizer.rivals import gpu_peers
 from collage.runtime.compare import Tolerance, compare
 from collage.settings.options import Options
+from scripts.gpu import cases as gpu_cases
+from scripts.gpu.cases import Sketch
 
 
 def block(s):

@@ -14,11 +14,7 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-import gpu_serving
-from gpu_cases import Sketch
-from gpu_modules import mixed_module, workshop
 from gpu_support import Foreign, collect, counts, largest_first, worst_error
-from gpu_verify import Saved
 
 import collage
 from collage.runtime.cuda import pool as cuda_pool
@@ -28,6 +24,10 @@ from collage.runtime.cuda.memory import DEFAULT_STREAM, ON_DEVICE, Memory, span
 from collage.runtime.externals import tensorrt
 from collage.runtime.ffi import tvm_ffi
 from collage.runtime.format import archive
+from scripts.gpu import serving as gpu_serving
+from scripts.gpu.cases import Sketch
+from scripts.gpu.modules import mixed_module, workshop
+from scripts.gpu.verify import Saved
 
 pytestmark = pytest.mark.standins
 

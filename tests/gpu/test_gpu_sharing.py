@@ -11,8 +11,6 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-from gpu_cases import Sketch, projections
-from gpu_modules import mixed_module, workshop
 from gpu_support import Foreign, collect, counts, largest_first, worst_error
 
 import collage
@@ -20,6 +18,8 @@ from collage.runtime.cuda.api import cudart, current
 from collage.runtime.cuda.device import CudaDevice
 from collage.runtime.cuda.memory import Memory
 from collage.runtime.format import archive
+from scripts.gpu.cases import Sketch, projections
+from scripts.gpu.modules import mixed_module, workshop
 
 pytestmark = pytest.mark.standins
 

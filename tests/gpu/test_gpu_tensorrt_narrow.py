@@ -8,12 +8,12 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-from gpu_cases import Sketch
-from gpu_modules import narrow_edges_module, workshop
 from gpu_support import worst_error
 from onnx import TensorProto
 
 from collage.runtime.externals.tensorrt import StoredEngine
+from scripts.gpu.cases import Sketch
+from scripts.gpu.modules import narrow_edges_module, workshop
 
 TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 

@@ -7,12 +7,12 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-from gpu_cases import CASES, Sketch
 from gpu_support import minilm
 
 from collage.backends.tensorrt.spelling import spell_out
 from collage.optimizer import workloads
 from collage.workers.scratch import local_worker
+from scripts.gpu.cases import CASES, Sketch
 
 if importlib.util.find_spec("tensorrt_rtx_bindings") is None:
     pytest.skip("TensorRT-RTX is not installed", allow_module_level=True)

@@ -4,14 +4,14 @@ import pytest
 
 pytest.importorskip("onnxruntime")
 
-from gpu_cases import Sketch, fused_layers
-from gpu_modules import workshop
 from gpu_support import worst_error
 from test_gpu_real_libraries import AMPERE, HOPPER, assert_real_cubins, or_skip
 
 from collage.backends.tuned import tuner
 from collage.optimizer.report.budget import precision_of
 from collage.targets.cuda import nvcc as cuda_nvcc
+from scripts.gpu.cases import Sketch, fused_layers
+from scripts.gpu.modules import workshop
 
 
 @pytest.mark.slow

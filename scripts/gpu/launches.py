@@ -1,7 +1,7 @@
 """Counts one call's launches and casts, from the built program. It needs nvcc, and no GPU.
 
-python scripts/gpu_launches.py                     ResNet-50 and BERT-base, in fp16
-python scripts/gpu_launches.py model.onnx --dim batch=1 --precision bf16
+python -m scripts.gpu.launches                     ResNet-50 and BERT-base, in fp16
+python -m scripts.gpu.launches model.onnx --dim batch=1 --precision bf16
 
 Nothing is timed, so these are counts and say nothing of speed.
 """
@@ -14,8 +14,6 @@ import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-from gpu_modules import Workshop, workshop
 
 from collage.backends.api import View
 from collage.backends.registry import UNTUNED
@@ -32,6 +30,8 @@ from collage.optimizer.placement.search.problem import Option, Problem
 from collage.runtime.cuda.api import Gpu
 from collage.runtime.cuda.device import HOST_CODE
 from collage.runtime.program import Program
+
+from .modules import Workshop, workshop
 
 BACKENDS = ("cudnn", "cublas", UNTUNED)
 _MODELS = ("workload:resnet50", "workload:bert")

@@ -17,8 +17,6 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import gpu_unpack
-from gpu_unpack import COMPILER, COMPILER_LIBRARY, MANIFEST, PACKAGES, SOURCES
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -26,13 +24,16 @@ from collage.cache import digest
 from collage.errors import CollageError, OptionError, UnavailableError
 from collage.runtime.files import replacing
 
+from . import unpack as gpu_unpack
+from .unpack import COMPILER, COMPILER_LIBRARY, MANIFEST, PACKAGES, SOURCES
+
 LARGEST_KIT, LARGEST_FILE = 100 << 20, 59 << 20
 ON_THE_MACHINE = frozenset(
     {"cloudpickle", "ml-dtypes", "networkx", "numpy", "onnx", "rich", "typing-extensions"}
 )
 """The dependencies that the GPU machine has. The kit carries all the others."""
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _FRONTEND = "nvidia-cudnn-frontend"  # what it depends on serves only kernels that it lets us skip
 _UNUSED = ("tvm/3rdparty/", "tvm/src/", "tvm/web/", "cudnn/_cake/")
 _FOR_MACHINE_CODE = [
@@ -134,8 +135,8 @@ def _sources() -> Iterator[tuple[str, bytes]]:
     for path in sorted((_ROOT / "collage").rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
             yield str(path.relative_to(_ROOT)), path.read_bytes()
-    for path in sorted((_ROOT / "scripts").glob("gpu_*.py")):
-        yield path.name, path.read_bytes()
+    for path in sorted((_ROOT / "scripts" / "gpu").glob("*.py")):
+        yield str(path.relative_to(_ROOT)), path.read_bytes()
 
 
 def _tar(files: Iterable[tuple[str, bytes]]) -> bytes:

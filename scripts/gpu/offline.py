@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
-from gpu_results import DECLINED, OK
-
 from collage.errors import first_line
 from collage.runtime.cuda.api import Gpu
 from collage.runtime.cuda.plans import NO_PLAN, Description
 from collage.runtime.externals import cudnn_graph
+
+from .results import DECLINED, OK
 
 # cuDNN's own record of a device, from NVIDIA's published figures for the H100 SXM.
 _H100 = {

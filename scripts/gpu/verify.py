@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gpu_results import DECLINED, FAILED, OK
 
 import collage
 from collage.errors import CollageError, UnavailableError, first_line
@@ -15,6 +14,8 @@ from collage.runtime.compare import Tolerance, compare
 from collage.runtime.cuda.plans import NO_PLAN, Description
 from collage.runtime.inputs import sizes_of
 from collage.runtime.spec import Arrays
+
+from .results import DECLINED, FAILED, OK
 
 Samples = Sequence[tuple[Arrays, Arrays]]
 """Inputs, and the reference's outputs for them."""

@@ -17,14 +17,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gpu_libraries
-import gpu_offline
-import gpu_serving
-import gpu_verify
-from gpu_cases import Case, Mixture, Sketch, mixed
-from gpu_results import DECLINED, FAILED, OK, SKIPPED, Results
-from gpu_verify import NarrowEdges
-
 import collage
 from collage.backends import registry
 from collage.cache import default_folder, digest
@@ -34,6 +26,14 @@ from collage.runtime.cuda import api as cuda_api
 from collage.runtime.format import archive
 from collage.workers import forked
 from collage.workers.scratch import local_worker, scratch
+
+from . import libraries as gpu_libraries
+from . import offline as gpu_offline
+from . import serving as gpu_serving
+from . import verify as gpu_verify
+from .cases import Case, Mixture, Sketch, mixed
+from .results import DECLINED, FAILED, OK, SKIPPED, Results
+from .verify import NarrowEdges
 
 STAGES = ("libraries", "patterns", "mixed", "serving", "ranges", "optimize", "benchmark")
 _RUN_SECONDS = 180.0  # after which a small module has hung
@@ -56,7 +56,7 @@ class Settings:
     @functools.cached_property
     def key(self) -> str:
         """It changes with the code, and with whatever else decides a result."""
-        files = [*Path(collage.__file__).parent.rglob("*"), *Path(__file__).parent.glob("gpu_*")]
+        files = [*Path(collage.__file__).parent.rglob("*"), *Path(__file__).parent.glob("*.py")]
         code = hashlib.sha256()
         for path in sorted(p for p in files if p.is_file() and p.suffix != ".pyc"):
             code.update(path.read_bytes())
@@ -311,7 +311,7 @@ def _apart(jobs: Mapping[str, Callable[[], Any]], processes: int) -> Iterator[tu
 
 
 def _build(case: _Buildable, gpu: cuda_api.Gpu, folder: Path) -> list[gpu_verify.Saved]:
-    import gpu_modules
+    from . import modules as gpu_modules
 
     return gpu_modules.write(case, gpu, folder)
 

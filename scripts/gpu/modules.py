@@ -9,9 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gpu_cases import Case, Mixture, Sketch, mixed
-from gpu_verify import NarrowEdges, Saved
-
 from collage.backends.cudnn.call import CudnnOperation
 from collage.backends.registry import BUILT_IN, UNTUNED, Lineup
 from collage.backends.shared import nvidia
@@ -34,6 +31,9 @@ from collage.runtime.sizes import Bounds
 from collage.runtime.spec import Arrays
 from collage.settings.options import TOLERANCES, Options
 from collage.targets.cuda.target import CudaTarget
+
+from .cases import Case, Mixture, Sketch, mixed
+from .verify import NarrowEdges, Saved
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Workshop:
 
     def candidates(self, backend: str) -> list[Candidate]:
         if backend == "tvm-tuned":
-            import gpu_trials
+            from . import trials as gpu_trials
 
             return gpu_trials.drawn(self.catalog)
         offers = self.catalog.offers[backend]

@@ -91,7 +91,7 @@ def main(kit: Path, arguments: list[str]) -> None:
     elif arguments[:1] == ["collage"]:
         command = ["-m", *arguments]
     else:
-        command = [str(sources / "gpu_check.py"), *manifest["flags"], *arguments]
+        command = ["-m", "scripts.gpu.check", *manifest["flags"], *arguments]
     # A clone in the current folder must not take the place of the kit's Collage.
     settings = {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}
     os.execve(sys.executable, [sys.executable, *command], os.environ | settings)

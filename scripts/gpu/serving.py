@@ -12,15 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
-from gpu_results import FAILED, OK, SKIPPED
-from gpu_verify import Saved
-
 import collage
 from collage.runtime.compare import Tolerance, compare
 from collage.runtime.cuda.api import cudart
 from collage.runtime.cuda.context import CudaContext
 from collage.runtime.cuda.memory import ON_DEVICE, TO_DEVICE, Memory, span
 from collage.runtime.spec import Arrays
+
+from .results import FAILED, OK, SKIPPED
+from .verify import Saved
 
 _ROUNDS, _THREADS = 8, 4
 _MEETING_SECONDS = 60.0  # for each thread to set up its stream

@@ -1,9 +1,9 @@
 """Checks Collage on an NVIDIA GPU, in stages, or makes the kit that does so on another machine.
 
-python scripts/gpu_check.py                    every stage, on a machine with a GPU
-python scripts/gpu_check.py patterns ranges    some of them
-python scripts/gpu_check.py --no-gpu           all that needs no card
-python scripts/gpu_check.py --compact DIR --arch sm_90 --python 3.12    then run DIR/check.py
+python -m scripts.gpu.check                    every stage, on a machine with a GPU
+python -m scripts.gpu.check patterns ranges    some of them
+python -m scripts.gpu.check --no-gpu           all that needs no card
+python -m scripts.gpu.check --compact DIR --arch sm_90 --python 3.12    then run DIR/check.py
 
 It exits with 1 if a check fails or a stage runs out of time, and with 2 if it cannot start.
 """
@@ -14,13 +14,13 @@ import re
 import sys
 from pathlib import Path
 
-from gpu_cases import CASES
-from gpu_results import Results
-from gpu_stages import STAGES, Check, Settings
-
 from collage.errors import CollageError, UsageError
 from collage.runtime.cuda.api import Gpu
 from collage.settings.options import TOLERANCES
+
+from .cases import CASES
+from .results import Results
+from .stages import STAGES, Check, Settings
 
 _MODELS = ("workload:resnet50", "workload:bert")
 _INTERRUPTED = 130
@@ -65,7 +65,7 @@ def main() -> int:
         parser.error("--minutes and --rounds must be more than 0.")
     try:
         if flags.compact:
-            import gpu_kit
+            from . import kit as gpu_kit
 
             gpu_kit.write(flags.compact, flags.arch, flags.python, flags.cases)
             return 0
