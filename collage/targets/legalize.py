@@ -8,7 +8,7 @@ It turns `not a > b` into `a <= b`, which differs for a NaN.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import tvm
@@ -25,12 +25,53 @@ def apply(module: Any, in_doubles: bool = False) -> Any:
     return rewritten(module, _Replacer(module, in_doubles))
 
 
+def widened(module: Any, kept: Set[str] = frozenset()) -> Any:
+    """Computes on float16 in float32, as ONNX Runtime does, and rounds only what is stored.
+
+    The operators in `kept` stay as they are.
+    """
+    return rewritten(module, _Widener(module, kept))
+
+
 def rewritten(module: Any, mutator: Any) -> Any:
     for name, function in module.functions_items():
         if isinstance(function, relax.Function):
             result = relax.analysis.remove_all_unused(mutator.visit_expr(function))
             mutator.builder_.update_func(name, result)
     return mutator.builder_.get()
+
+
+@relax.expr_functor.mutator
+class _Widener(relax.PyExprMutator):
+    def __init__(self, module: Any, kept: Set[str]) -> None:
+        super().__init__(module)
+        self._kept = {"relax.astype", "relax.call_tir", *kept}
+        self._wide: dict[Any, Any] = {}
+
+    def visit_call_(self, call: Any) -> Any:
+        call = self.builder_.normalize(self.visit_expr_post_order(call))
+        simple = op_name(call) not in self._kept and isinstance(call.ty, relax.TensorType)
+        if not simple or not any(map(_is_half, call.args)):
+            return call
+        arguments = [self._widen(x) if _is_half(x) else x for x in call.args]
+        result = self.builder_.emit(relax.Call(call.op, arguments, call.attrs, call.ty_args))
+        if dtype_of(result) == dtype_of(call):
+            return result
+        rounded = self.builder_.emit(relax.op.astype(result, dtype_of(call)))
+        self._wide[rounded] = result
+        return rounded
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, tvm.ir.GenericConst):
+            return relax.const(value.value.numpy(), "float32")
+        source = self.lookup_binding(value) if isinstance(value, relax.Var) else None
+        if source in self._wide:
+            return self._wide[source]
+        return self.builder_.emit(relax.op.astype(value, "float32"))
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value.ty, relax.TensorType) and dtype_of(value) == "float16"
 
 
 @relax.expr_functor.mutator
@@ -41,6 +82,12 @@ class _Replacer(relax.PyExprMutator):
 
     def visit_call_(self, call: Any) -> Any:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
+        if [isinstance(x, tvm.ir.GenericConst) and not shape_of(x) for x in call.args] == [
+            True
+        ] * 2:
+            # TVM would pass the first as a tensor, which a fused kernel cannot hold.
+            first = self.builder_.emit(relax.op.full((), call.args[0]))
+            call = self.builder_.normalize(relax.Call(call.op, [first, call.args[1]], call.attrs))
         replaced = _replacement(call, self.builder_.call_te, self._in_doubles)
         return call if replaced is None else replaced
 
@@ -48,7 +95,9 @@ class _Replacer(relax.PyExprMutator):
 def _replacement(call: Any, emit: Callable[..., Any], in_doubles: bool) -> Any:
     name, attrs = op_name(call).removeprefix("relax."), call.attrs
     if name in ("argmax", "argmin"):
-        return emit(_place, call.args[0], _axes(attrs.axis), bool(attrs.keepdims), name == "argmax")
+        return emit(
+            _place, call.args[0], axes_of(attrs.axis), bool(attrs.keepdims), name == "argmax"
+        )
     if name == "logical_not" and dtype_of(call) == "bool":
         return emit(topi.logical_xor, call.args[0], tirx.const(True, "bool"))
     if name == "reshape" and (runs := _runs(call)):
@@ -63,16 +112,18 @@ def _replacement(call: Any, emit: Callable[..., Any], in_doubles: bool) -> Any:
     if name in _ELEMENTWISE:
         return emit(_ELEMENTWISE[name], *map(_scalar, call.args), primfunc_name_hint="pick")
     if name in ("max", "min"):
-        return emit(_extreme, call.args[0], _axes(attrs.axis), bool(attrs.keepdims), name == "max")
+        return emit(
+            _extreme, call.args[0], axes_of(attrs.axis), bool(attrs.keepdims), name == "max"
+        )
     sums = _Sums(in_doubles)
-    if name == "nn.layer_norm" or (name == "nn.rms_norm" and in_doubles):
-        settings = {"axes": _axes(attrs.axes), "epsilon": float(attrs.epsilon)}
+    if name in ("nn.layer_norm", "nn.rms_norm"):
+        settings = {"axes": axes_of(attrs.axes), "epsilon": float(attrs.epsilon)}
         return emit(sums.normalized, *call.args, **settings)
     if not in_doubles:
         return None
     if name.endswith("softmax"):
         return emit(sums.softmax, call.args[0], int(attrs.axis), name == "nn.log_softmax")
-    return emit(getattr(sums, name), call.args[0], _axes(attrs.axis), bool(attrs.keepdims))
+    return emit(getattr(sums, name), call.args[0], axes_of(attrs.axis), bool(attrs.keepdims))
 
 
 def _runs(call: Any) -> list[tuple[int, int]]:
@@ -119,18 +170,18 @@ def _scalar(value: Any) -> Any:
     return tirx.const(value.value.numpy().item(), dtype_of(value))
 
 
-def _axes(given: Any) -> list[int] | None:
+def axes_of(given: Any) -> list[int] | None:
     if given is None:
         return None
     return [int(axis) for axis in given] if isinstance(given, Sequence) else [int(given)]
 
 
-def _listed(data: Any, axes: list[int] | None) -> list[int]:
-    rank = len(data.shape)
+def listed_axes(shape: Sequence[Any], axes: list[int] | None) -> list[int]:
+    rank = len(shape)
     return list(range(rank)) if axes is None else sorted(axis % rank for axis in axes)
 
 
-def _reduced(
+def reduced(
     data: Any, axes: list[int], keeps: bool, reduce: Callable[[Any, list[Any]], Any], name: str
 ) -> Any:
     """`reduce` is given an element, and the axes that it ranges over."""
@@ -146,13 +197,13 @@ def _reduced(
 
 def _extreme(data: Any, axes: list[int] | None, keeps: bool, largest: bool) -> Any:
     """NaN if any element is."""
-    if not (listed := _listed(data, axes)):
+    if not (listed := listed_axes(data.shape, axes)):
         return topi.identity(data)
     reducer = te.comm_reducer(
         lambda a, b: tirx.Select(tirx.any(b > a if largest else b < a, tirx.isnan(b)), b, a),
         lambda dtype: tirx.const(-math.inf if largest else math.inf, dtype),
     )
-    return _reduced(data, listed, keeps, lambda x, ranges: reducer(x, axis=ranges), "extreme")
+    return reduced(data, listed, keeps, lambda x, ranges: reducer(x, axis=ranges), "extreme")
 
 
 def _place(data: Any, axes: list[int] | None, keeps: bool, largest: bool) -> Any:
@@ -172,7 +223,7 @@ def _place(data: Any, axes: list[int] | None, keeps: bool, largest: bool) -> Any
             flat = flat * axis.dom.extent + axis.var
         return reducer((flat, element), axis=ranges)
 
-    return topi.identity(_reduced(data, _listed(data, axes), keeps, reduce, "best")[0])
+    return topi.identity(reduced(data, listed_axes(data.shape, axes), keeps, reduce, "best")[0])
 
 
 class _Sums:
@@ -180,12 +231,12 @@ class _Sums:
         self._in_doubles = in_doubles
 
     def sum(self, data: Any, axes: list[int] | None, keeps: bool, mean: bool = False) -> Any:
-        if not (listed := _listed(data, axes)):
+        if not (listed := listed_axes(data.shape, axes)):
             return topi.identity(data)
         count: Any = math.prod(data.shape[axis] for axis in listed)
         short = isinstance(count, tirx.IntImm) and int(count) <= _SHORT_SUM
         wide = "float64" if self._in_doubles and not short else data.dtype
-        total = _reduced(data, listed, keeps, lambda x, k: te.sum(x.astype(wide), axis=k), "sum")
+        total = reduced(data, listed, keeps, lambda x, k: te.sum(x.astype(wide), axis=k), "sum")
         total = topi.divide(total, count.astype(wide)) if mean else total
         return total if wide == data.dtype else topi.cast(total, data.dtype)
 

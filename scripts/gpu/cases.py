@@ -24,6 +24,12 @@ class Sketch:
         self._inputs.append(helper.make_tensor_value_info(f"x{len(self._inputs)}", element, shape))
         return str(self._inputs[-1].name)
 
+    def finite(self, *shape: int | str) -> str:
+        """A value that no call can make NaN, as cuBLASLt's ReLU requires."""
+        element = helper.np_dtype_to_tensor_dtype(self._dtype)
+        whole = self.op("Cast", self.x(*shape, dtype="int8"), to=element)
+        return self.op("Sin", whole)
+
     def w(self, *shape: int) -> str:
         return self.constant(self._rng.standard_normal(shape) * 0.3)
 
@@ -107,12 +113,12 @@ def layers(s: Sketch) -> None:
 
 
 def products(s: Sketch) -> None:
-    x = s.x(2, 5, 8)
+    x = s.finite(2, 5, 8)
     biased = s.op("Add", s.w(12), s.op("MatMul", x, s.w(8, 12)))
-    s.op("Relu", s.op("Add", biased, s.x(2, 5, 12)))
+    s.op("Relu", s.op("Add", biased, s.finite(2, 5, 12)))
     s.op("Gelu", s.op("Add", s.op("MatMul", x, s.w(8, 16)), s.w(16)), approximate="tanh")
     s.op("Gemm", s.x(8, 3), s.w(7, 8), s.w(3, 7), transA=1, transB=1, alpha=0.5, beta=2.0)
-    s.op("Relu", s.op("Gemm", s.x(1, 8), s.w(6, 8), s.w(6), transB=1))
+    s.op("Relu", s.op("Gemm", s.finite(1, 8), s.w(6, 8), s.w(6), transB=1))
     s.op("MatMul", x, s.w(8, 1))
 
 
@@ -288,7 +294,7 @@ def ranged_attention(s: Sketch) -> None:
 
 
 def ranged_products(s: Sketch) -> None:
-    x = s.x("n", "m", 8)
+    x = s.finite("n", "m", 8)
     s.op("Relu", s.op("Add", s.op("MatMul", x, s.w(8, 12)), s.w(12)))
     s.op("MatMul", x, s.op("Transpose", s.x("n", "m", 8), perm=[0, 2, 1]))
     s.op("MatMul", s.op("Transpose", s.x("n", "m", 3), perm=[0, 2, 1]), x)

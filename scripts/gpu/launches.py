@@ -7,19 +7,26 @@ Nothing is timed, so these are counts and say nothing of speed.
 """
 
 import argparse
+import contextlib
+import ctypes
 import io
 import re
 import sys
 import zipfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
 
 from collage.backends.api import View
 from collage.backends.registry import UNTUNED
 from collage.backends.shared.precision import NARROW_TYPES
 from collage.errors import CollageError, UsageError
 from collage.graph.form import Form
+from collage.graph.group import Group
 from collage.graph.layout import PLAIN
 from collage.graph.operators import Trait, has
 from collage.optimizer.candidates.offers import Candidate
@@ -29,18 +36,23 @@ from collage.optimizer.placement.search import dp
 from collage.optimizer.placement.search.problem import Option, Problem
 from collage.runtime.cuda.api import Gpu
 from collage.runtime.cuda.device import HOST_CODE
-from collage.runtime.program import Program
+from collage.runtime.cuda.memory import tensor_of
+from collage.runtime.device import as_file
+from collage.runtime.ffi import tvm_ffi
+from collage.runtime.program import Operand, Program
+from collage.runtime.sizes import Sizes, evaluate
 
 from .modules import Workshop, workshop
 
 BACKENDS = ("cudnn", "cublas", UNTUNED)
 _MODELS = ("workload:resnet50", "workload:bert")
+_NOWHERE = 1 << 20  # an address on the GPU, which the host's code never follows
+_ALLOCATE = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_uint64)(lambda _: _NOWHERE)
 _TIE = 1e-4
 """Of a launch. Between equal counts, fewer casts win, and then fewer float32 values."""
 _NOTE = """\
 Nothing was timed. Each is the placement with the fewest launches, of those that give every product
-to a library in {precision} where one takes it. A library's call counts as one launch, and so does a
-kernel that a sort or a scan repeats."""
+to a library in {precision} where one takes it. A library's call counts as one launch."""
 
 
 @dataclass(frozen=True)
@@ -55,24 +67,66 @@ class Count:
         return self.launches.total()
 
 
-def count(program: Program) -> Count:
-    """A function of TVM's counts once for each of its kernels, even one that it repeats."""
-    kernels, launches, casts = _kernels(program), Counter[str](), 0
+def count(program: Program, sizes: Sizes | None = None) -> Count:
+    """For a program with ranges, `sizes` has each symbol's value."""
+    launches, casts = Counter[str](), 0
     libraries = {each.symbol: each.runtime.partition("_")[0] for each in program.externals}
-    for symbol in (instruction.symbol for instruction in program.instructions):
-        if library := libraries.get(symbol):
-            launches[library if library in BACKENDS else UNTUNED] += 1
-        else:
-            launches[UNTUNED] += kernels[symbol]
-            casts += kernels[symbol] * symbol.endswith(CAST)
+    for symbol, number in _launches(program, sizes or {}):
+        library = libraries.get(symbol)
+        launches[library if library in BACKENDS else UNTUNED] += number
+        casts += number * symbol.endswith(CAST)
     return Count(launches, casts)
 
 
-def _kernels(program: Program) -> Counter[str]:
-    """How many kernels each function launches, by the names that the host's code asks for."""
-    with zipfile.ZipFile(io.BytesIO(program.library)) as parts:
-        names = set(re.findall(rb"\b(k[0-9a-f]+\w*?)(_kernel(?:_\d+)?)\0", parts.read(HOST_CODE)))
-    return Counter(symbol.decode() for symbol, _ in names)
+def _launches(program: Program, sizes: Sizes) -> Iterator[tuple[str, int]]:
+    """Each instruction's symbol and launches. Its host code really runs, with its loops.
+
+    That code finds each kernel by name, and here the name is that of a counter.
+    """
+    made: list[str] = []
+    with (
+        zipfile.ZipFile(io.BytesIO(program.library)) as parts,
+        as_file(parts.read(HOST_CODE)) as so,
+    ):
+        host = tvm_ffi.load_module(str(so), keep_module_alive=False)
+        names = set(re.findall(rb"\b(k[0-9a-f]+\w*?_kernel(?:_\d+)?)\0", so.read_bytes()))
+    counters = {name: lambda *_, name=name: made.append(name) for name in map(bytes.decode, names)}
+    host["collage_start"](ctypes.cast(_ALLOCATE, ctypes.c_void_p).value)
+
+    def argument(operand: Operand) -> Any:
+        shape = evaluate(operand.shape, sizes)
+        return shape[0] if operand.kind == "size" else _tensor(shape, operand.dtype)
+
+    libraries = {each.symbol for each in program.externals}
+    with _registered(counters | {"__tvm_set_device": lambda *_: None}):
+        for instruction in program.instructions:
+            if instruction.symbol in libraries:
+                yield instruction.symbol, 1
+            else:
+                made.clear()
+                host[instruction.symbol](
+                    *(argument(program.operands[n]) for n in instruction.operands)
+                )
+                yield instruction.symbol, len(made)
+
+
+def _tensor(shape: Sequence[int], dtype: str) -> Any:
+    layout = {"shape": tuple(shape), "typestr": np.dtype(dtype).str, "data": (_NOWHERE, False)}
+    return tensor_of(np.asarray(SimpleNamespace(__array_interface__=layout)), 0)
+
+
+@contextlib.contextmanager
+def _registered(functions: Mapping[str, Callable[..., None]]) -> Iterator[None]:
+    before = {name: tvm_ffi.get_global_func(name, allow_missing=True) for name in functions}
+    for name, function in functions.items():
+        tvm_ffi.register_global_func(name, function, override=True)
+    try:
+        yield
+    finally:
+        for name, old in before.items():
+            tvm_ffi.remove_global_func(name)
+            if old is not None:
+                tvm_ffi.register_global_func(name, old)
 
 
 def fewest_launches(shop: Workshop) -> list[Candidate]:
@@ -105,12 +159,16 @@ def fewest_launches(shop: Workshop) -> list[Candidate]:
             {(c.value, c.source, c.layout): cost(c) for c in conversions},
         )
         chosen = [offered[index] for index in dp.solve(problem).chosen]
-        kernels = _kernels(
-            shop.builder.link(with_conversions(chosen, given, wanted), given, wanted)
-        )
+        program = shop.builder.link(with_conversions(chosen, given, wanted), given, wanted)
+        kernels = dict(_launches(program, typical_sizes(shop)))
         if all(built.get(symbol, 1) == number for symbol, number in kernels.items()):
             return chosen
         built.update(kernels)
+
+
+def typical_sizes(shop: Workshop) -> Sizes:
+    every = Group(shop.graph, tuple(range(len(shop.graph.nodes))))
+    return {symbol.name: symbol.points[0] for symbol in every.symbols}
 
 
 def _with_narrow_products(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -155,7 +213,9 @@ def main() -> int:
     try:
         for model in flags.models:
             with workshop(model, BACKENDS, gpu, precision=flags.precision, dims=flags.dim) as shop:
-                counts[model] = count(shop.builder.model(fewest_launches(shop)))
+                counts[model] = count(
+                    shop.builder.model(fewest_launches(shop)), typical_sizes(shop)
+                )
     except (CollageError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError | OSError) else 1

@@ -28,6 +28,7 @@ _TIMEOUT_SECONDS = 920
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "standins: runs over stand-ins for NVIDIA's libraries")
+    config.addinivalue_line("markers", "planted_kernel_fault: a fault that a card would show")
 
 
 @pytest.fixture(scope="session")

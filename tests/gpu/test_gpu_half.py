@@ -71,12 +71,12 @@ def test_minilm(minilm_path):
 @pytest.mark.standins
 def test_the_count_is_what_the_device_is_asked_to_launch():
     s = Sketch()
-    s.op("ScatterND", s.op("MatMul", s.x(6, 8), s.w(8, 5)), s.constant([[1], [4]]), s.x(2, 5))
+    s.op("CumSum", s.op("MatMul", s.x(6, 8), s.w(8, 50)), s.constant(1))
     with workshop(s.model(), ["cublas"]) as shop:
-        built = shop.whole("scatter", largest_first(shop, ["cublas", "tvm"]))
+        built = shop.whole("scan", largest_first(shop, ["cublas", "tvm"]))
     program = built.contents.program
     assert count(program).total == launched(RuntimeModule(built.contents))
-    assert count(program).total > len(program.instructions)
+    assert count(program).total > 2 * 6  # its two loops have a launch for each bit of 50
 
 
 def _reciprocal_norm(s, x, width):

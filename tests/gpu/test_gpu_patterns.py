@@ -117,6 +117,7 @@ def reasons(backend, draw, **settings):
     ("backend", "draw", "reason"),
     [
         ("cublas", lambda s: s.op("Gelu", s.op("MatMul", s.x(3, 4), s.w(4, 5))), "erf form"),
+        ("cublas", lambda s: s.op("Relu", s.op("MatMul", s.x(3, 4), s.w(4, 5))), "NaN into 0"),
         ("cublas", lambda s: s.op("MatMul", s.x(4), s.w(4, 5)), "a vector"),
         ("cublas", lambda s: s.op("MatMul", s.x(2, 1, 3, 4), s.x(2, 5, 4, 6)), "evenly spaced"),
         ("cublas", lambda s: s.op("Gemm", s.x(3, 4), s.w(4, 5), s.w(3, 1)), "neither a bias"),

@@ -48,6 +48,6 @@ def wait(index: int, stream: int | None = None) -> None:
     """For a stream, or for all that the GPU has been given."""
     with selected(index):
         if stream is None:
-            cudart().dll.cudaDeviceSynchronize()
+            cudart().cudaDeviceSynchronize()
         else:
             cudart().cudaStreamSynchronize(stream)

@@ -47,6 +47,8 @@ def describe(match: Match) -> tuple[dict[str, Any], dict[str, Strided]]:
     for call, other in nvidia.followers(group, match.parts["product"]):
         if (name := op_name(call)) == "relax.nn.gelu":
             raise Refusal("its GELU epilogue is the tanh approximation, and this is the erf form")
+        if name == "relax.nn.relu" and group.keeps_nan:
+            raise Refusal("its ReLU epilogue may turn a NaN into 0, and one can arrive here")
         if name in ("relax.multiply", "relax.divide"):
             alpha *= nvidia.scaling(group, name, other)
         elif name != "relax.add":

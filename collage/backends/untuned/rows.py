@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from collage.backends.api import Argument, FusionRule, Match, Refusal, TirKernel, Variant
 from collage.backends.shared import expressions, precision
-from collage.backends.shared.expressions import ALONG_ROWS, ELEMENTWISE, REDUCTIONS, Term
-from collage.backends.shared.rules import LOSES_NAN
+from collage.backends.shared.expressions import ALONG_ROWS, ELEMENTWISE, Term
 from collage.backends.untuned.row_kernel import RowKernel
 from collage.graph.graph import Expr, op_name, shape_of
 from collage.graph.group import Group
@@ -57,9 +56,7 @@ def variants(group: Group, narrow: str | None) -> Iterator[Variant]:
     shape = group.graph.specs[group.outputs[0]].dims
     if not shape or 0 in shape:
         raise Refusal("its result is a single number, or is empty")
-    expression = root, _ = _expression(group)
-    if group.keeps_nan and any(t.op in ("maximum", "minimum", REDUCTIONS[1]) for t in root.walk()):
-        raise Refusal(LOSES_NAN)
+    expression = _expression(group)
     layouts = dict.fromkeys((*group.inputs, *group.outputs), PLAIN)
     yield Variant("by rows", layouts, expression)
     if narrow and (forms := precision.edge_forms(group, layouts, narrow)) != layouts:

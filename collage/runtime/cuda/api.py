@@ -27,6 +27,7 @@ _L2_BYTES, _MAJOR, _MINOR = 38, 75, 76
 
 _CUDART: dict[str, Sequence[Any]] = {
     "cudaDeviceGetAttribute": (c_void_p, c_int, c_int),
+    "cudaDeviceSynchronize": (),
     "cudaEventCreate": (c_void_p,),
     "cudaEventCreateWithFlags": (c_void_p, c_uint),
     "cudaEventDestroy": (c_void_p,),

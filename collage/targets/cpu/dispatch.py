@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import tvm
 from tvm import relax, te, tirx, topi
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
@@ -12,38 +11,7 @@ from collage.graph import sizes
 from collage.graph.graph import dtype_of, op_name, shape_of
 from collage.targets import legalize
 
-_KEEP_HALVES = {"relax.astype", "relax.call_tir"}
 _SHORT_PRODUCT = 8192  # terms; a longer one is added up in doubles
-
-
-@relax.expr_functor.mutator
-class _Widener(relax.PyExprMutator):
-    """Computes on float16 in float32, as ONNX Runtime does, and rounds only what is stored."""
-
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
-        self._wide: dict[Any, Any] = {}
-
-    def visit_call_(self, call: Any) -> Any:
-        call = self.builder_.normalize(self.visit_expr_post_order(call))
-        simple = op_name(call) not in _KEEP_HALVES and isinstance(call.ty, relax.TensorType)
-        if not simple or not any(map(_is_half, call.args)):
-            return call
-        arguments = [self._widen(x) if _is_half(x) else x for x in call.args]
-        result = self.builder_.emit(relax.Call(call.op, arguments, call.attrs, call.ty_args))
-        if dtype_of(result) == dtype_of(call):
-            return result
-        rounded = self.builder_.emit(relax.op.astype(result, dtype_of(call)))
-        self._wide[rounded] = result
-        return rounded
-
-    def _widen(self, value: Any) -> Any:
-        if isinstance(value, tvm.ir.GenericConst):
-            return relax.const(value.value.numpy(), "float32")
-        source = self.lookup_binding(value) if isinstance(value, relax.Var) else None
-        if source in self._wide:
-            return self._wide[source]
-        return self.builder_.emit(relax.op.astype(value, "float32"))
 
 
 @relax.expr_functor.mutator
@@ -62,13 +30,8 @@ class _Dispatcher(relax.PyExprMutator):
 
 
 def apply(module: Any) -> Any:
-    for mutator in (_Widener, _Dispatcher):
-        module = legalize.rewritten(module, mutator(module))
-    return legalize.apply(module, in_doubles=True)
-
-
-def _is_half(value: Any) -> bool:
-    return isinstance(value.ty, relax.TensorType) and dtype_of(value) == "float16"
+    module = legalize.widened(module)
+    return legalize.apply(legalize.rewritten(module, _Dispatcher(module)), in_doubles=True)
 
 
 def _is_long(product: Any) -> bool:

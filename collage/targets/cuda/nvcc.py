@@ -12,6 +12,7 @@ from collage.errors import CollageError, UnavailableError
 from collage.runtime.cuda.api import INSTALL, toolkits, wheel_files
 
 _TIMEOUT_SECONDS = 600
+_KERNEL = 'extern "C" __global__'
 
 
 def path() -> str:
@@ -32,7 +33,7 @@ def version() -> str:
 
 def cubin(source: str, arch: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="collage-") as folder:
-        Path(folder, "kernels.cu").write_text(source)
+        Path(folder, "kernels.cu").write_text(source.replace(_KERNEL, _prelude() + _KERNEL, 1))
         flags = ["--cubin", f"-arch={arch}", "-O3", "-std=c++17", "-w"]
         done = subprocess.run(
             [path(), *flags, "kernels.cu", "-o", "kernels.cubin"],
@@ -54,6 +55,11 @@ def check(arch: str) -> None:
         cubin('#include <cuda_fp16.h>\nextern "C" __global__ void probe(half* x) {}\n', arch)
     except CollageError as error:
         raise UnavailableError(f"{path()} cannot compile for {arch} ({error}). {INSTALL}") from None
+
+
+@functools.cache
+def _prelude() -> str:
+    return Path(__file__).with_name("prelude.h").read_text()
 
 
 @functools.cache

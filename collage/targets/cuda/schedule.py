@@ -1,9 +1,9 @@
-"""Untuned schedules for a GPU: the first of dlight's rules that gives a valid kernel."""
+"""Untuned schedules for a GPU: the first of dlight's rules that is fit, or the plain one."""
 
+import contextlib
 import functools
 import importlib
 import inspect
-import math
 import sys
 import traceback
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
-from collage.graph import sizes
 from collage.runtime.ffi import tvm_ffi
+from collage.targets.cuda import blocks, checks, loops
 
 _LARGEST_GRID = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535}
 
@@ -23,20 +23,23 @@ _LARGEST_GRID = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 655
 def apply(function: Any, target: Any) -> Any:
     if "tirx.is_scheduled" in function.attrs:
         return function
-    if not isinstance(function.body, s_tir.SBlockRealize):
-        return function.with_body(_launched(function.body))
-    schedule = s_tir.Schedule(function)
-    if not _blocks(schedule):
-        return function.with_body(_launched(function.body.block.body))
-    if any(_is_handwritten(schedule, block) for block in _blocks(schedule)):
-        return by_block(function)  # it does not declare what it reads, so inlining is unsafe
-    if any(_may_be_empty(schedule, block) for block in _blocks(schedule)):
-        return by_block(function)
     with target:
-        for scheduled in _by_dlight(function, target):
-            if _is_valid(scheduled, target):
+        for scheduled in _schedules(function, target):
+            if not checks.fault(scheduled) and _is_valid(scheduled, target):
                 return scheduled
-    return by_block(function)
+    return blocks.apply(function, shares_sums=False)
+
+
+def _schedules(function: Any, target: Any) -> Iterator[Any]:
+    """The likeliest to be fastest first."""
+    if not any(block.writes for block in loops.find(function.body, s_tir.SBlock)):
+        return
+    # dlight would inline into what does not declare its reads, and takes no loop to be empty.
+    unsafe = blocks.has_handwritten(function) or blocks.may_be_empty(function)
+    if not (unsafe or blocks.has_long_sum(function)):
+        yield from (f for f in _by_dlight(function, target) if not checks.is_poor(f, function))
+    with contextlib.suppress(s_tir.ScheduleError):  # TVM shares out only the sums that it knows
+        yield blocks.apply(function)
 
 
 def _by_dlight(function: Any, target: Any) -> Iterator[Any]:
@@ -54,7 +57,7 @@ def _by_dlight(function: Any, target: Any) -> Iterator[Any]:
 
 def _has_narrow_sum(function: Any) -> bool:
     """Whether dlight may put it on tensor cores."""
-    sums = (block for block in _all(function.body, s_tir.SBlock) if block.init is not None)
+    sums = (block for block in loops.find(function.body, s_tir.SBlock) if block.init is not None)
     return any(str(r.source.dtype) in ("float16", "int8") for block in sums for r in block.reads)
 
 
@@ -95,8 +98,10 @@ def _is_valid(function: Any, target: Any) -> bool:
 
 def _grids_fit(function: Any) -> bool:
     """Whether it can be launched at every size in the ranges."""
-    loops = [loop for loop in _all(function.body, tirx.For) if _axis(loop) in _LARGEST_GRID]
-    return all(_bounds(loop.extent)[1] <= _LARGEST_GRID[_axis(loop)] for loop in loops)
+    grids = (
+        (loop, _LARGEST_GRID.get(loops.axis(loop))) for loop in loops.find(function.body, tirx.For)
+    )
+    return all(loops.bounds(loop.extent)[1] <= most for loop, most in grids if most)
 
 
 def _fits(kernel: Any, limits: dict[str, int]) -> bool:
@@ -108,95 +113,8 @@ def _fits(kernel: Any, limits: dict[str, int]) -> bool:
         return tirx.AttrStmt(node.node, node.attr_key, tirx.const(1, "int32"), node.body)
 
     body = tvm_ffi.structural_map(kernel.body, (tirx.AttrStmt, one_block))
-    fixed = [n.value for n in _all(body, tirx.AttrStmt) if n.attr_key == "thread_extent"]
-    fixed += [size for node in _all(body, tirx.AllocBuffer) for size in node.buffer.shape]
+    fixed = [n.value for n in loops.find(body, tirx.AttrStmt) if n.attr_key == "thread_extent"]
+    fixed += [size for node in loops.find(body, tirx.AllocBuffer) for size in node.buffer.shape]
     if not all(isinstance(size, tirx.IntImm) for size in fixed):
         return False
     return bool(s_tir.analysis.verify_gpu_code(kernel.with_body(body), limits))
-
-
-def by_block(function: Any) -> Any:
-    """A kernel for each block: its independent loops across threads, or else on one thread."""
-    schedule = s_tir.Schedule(function, error_render_level="none")
-    for block in _blocks(schedule):
-        loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
-        if _is_empty(schedule, block) or _has_threads(schedule.get(loops[0] if loops else block)):
-            continue
-        pairs = zip(loops, axes, strict=True) if len(loops) == len(axes) else ()
-        spatial = [loop for loop, axis in pairs if axis.iter_type == tirx.IterVar.DataPar]
-        if spatial:
-            schedule.reorder(*spatial, *(loop for loop in loops if loop not in spatial))
-            outer, inner = schedule.split(schedule.fuse(*spatial), [None, 256])
-            schedule.bind(outer, "blockIdx.x")
-            schedule.bind(inner, "threadIdx.x")
-            if len(spatial) < len(loops) and schedule.get(block).init is not None:
-                # Or a sum of no terms would never be set to zero.
-                schedule.decompose_reduction(block, next(x for x in loops if x not in spatial))
-        else:
-            schedule.bind(schedule.add_unit_loop(loops[0] if loops else block), "threadIdx.x")
-    scheduled = schedule.mod["main"]
-    return scheduled.with_body(tvm_ffi.structural_map(scheduled.body, (tirx.For, _unless_empty)))
-
-
-def _unless_empty(loop: Any) -> Any:
-    """TVM would launch a grid of size 0 as size 1."""
-    if _axis(loop) not in _LARGEST_GRID or isinstance(loop.extent, tirx.IntImm):
-        return loop
-    return tirx.IfThenElse(loop.extent > 0, loop, None)
-
-
-def _launched(statement: Any) -> Any:
-    """Loops that were written for a CPU, as kernels. Left alone, they would run on the host."""
-    if _has_threads(statement):
-        return statement
-    if isinstance(statement, tirx.AttrStmt) and statement.attr_key == "pragma_scope":
-        return _launched(statement.body)
-    if isinstance(statement, tirx.SeqStmt) and all(isinstance(s, tirx.For) for s in statement.seq):
-        return tirx.SeqStmt([_launched(part) for part in statement.seq])
-    if not isinstance(statement, tirx.For) or statement.kind != tirx.ForKind.PARALLEL:
-        statement = tirx.For(tirx.Var("only", "int32"), 0, 1, tirx.ForKind.PARALLEL, statement)
-    variable, extent = statement.loop_var, statement.extent
-    thread = tirx.IterVar(None, variable, tirx.IterVar.ThreadIndex, "blockIdx.x")
-    kind = tirx.ForKind.THREAD_BINDING
-    return tirx.For(variable, statement.min, extent, kind, statement.body, thread)
-
-
-def _blocks(schedule: Any) -> list[Any]:
-    return list(schedule.get_child_blocks(schedule.get_sblock("root")))
-
-
-def _is_empty(schedule: Any, block: Any) -> bool:
-    """Whether it has no element. It must get no grid: TVM launches one of size 0 as size 1."""
-    axes = [v for v in schedule.get(block).iter_vars if v.iter_type == tirx.IterVar.DataPar]
-    return any(isinstance(v.dom.extent, tirx.IntImm) and int(v.dom.extent) == 0 for v in axes)
-
-
-def _may_be_empty(schedule: Any, block: Any) -> bool:
-    """Whether, at some size, it has no element or sums no terms. dlight assumes otherwise."""
-    return any(_bounds(axis.dom.extent)[0] < 1 for axis in schedule.get(block).iter_vars)
-
-
-def _bounds(extent: Any) -> tuple[float, float]:
-    try:
-        return sizes.bounds(sizes.from_expression(extent))
-    except sizes.Undecided:
-        return 0, math.inf
-
-
-def _axis(loop: Any) -> str:
-    return "" if loop.thread_binding is None else str(loop.thread_binding.thread_tag)
-
-
-def _is_handwritten(schedule: Any, block: Any) -> bool:
-    return not schedule.get(block).writes
-
-
-def _has_threads(statement: Any) -> bool:
-    attributes = (node.attr_key for node in _all(statement, tirx.AttrStmt))
-    return "thread_extent" in attributes or any(map(_axis, _all(statement, tirx.For)))
-
-
-def _all(statement: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(statement, [(kind, found.append)], order="post")
-    return found

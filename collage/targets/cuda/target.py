@@ -22,6 +22,7 @@ from collage.runtime.cuda.device import HOST_CODE
 from collage.settings.options import Options
 from collage.targets import toolchain
 from collage.targets.base import Target
+from collage.targets.cuda import checks as cuda_checks
 from collage.targets.cuda import dispatch as cuda_dispatch
 from collage.targets.cuda import nvcc as cuda_nvcc
 from collage.targets.cuda import schedule as cuda_schedule
@@ -103,10 +104,12 @@ class CudaTarget(Target):
         place, zero = te.reduce_axis((0, math.prod(shape)), "place"), tirx.const(0, dtype)
         safe = te.compute(tuple(shape), lambda *at: tirx.Select(inside(at), indices(*at), zero))
         flag = te.compute((1,), outside, "flag")
-        return cuda_schedule.by_block(te.create_prim_func([*variables, indices, safe, flag]))
+        return self.schedule(te.create_prim_func([*variables, indices, safe, flag]))
 
     def compile(self, function: Any, symbol: str, folder: Path) -> bytes:
         """The host's object file and the kernels' module, one after the other."""
+        if fault := cuda_checks.fault(function):
+            raise CollageError(fault)
         module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
         with self.tvm:
             built = tirx.build(module, self.tvm, pipeline=None)

@@ -144,7 +144,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
         double x = 0;
         for (long k = 0; k < depth; k++) x += left[i * depth + k] * right[j * depth + k];
         x = alpha * x + (beta ? beta * c.Read(C, c.Place(n, i, j)) : 0) + (biased ? d.Read(o.bias, n * o.bias_stride + i) : 0);
-        if (o.epilogue & CUBLASLT_EPILOGUE_RELU) x = x < 0 ? 0 : x;
+        if (o.epilogue & CUBLASLT_EPILOGUE_RELU) x = x > 0 ? x : 0;  // nothing promises to keep a NaN
         if (o.epilogue & CUBLASLT_EPILOGUE_GELU) x *= (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
         if (d.type == CUDA_R_16BF) ((uint16_t*)D)[d.Place(n, i, j)] = ToBfloat16(x);
         else if (d.type == CUDA_R_16F) ((_Float16*)D)[d.Place(n, i, j)] = x;

@@ -3,76 +3,31 @@
 #include <dlfcn.h>
 #include <elf.h>
 #include <sys/mman.h>
-#include <ucontext.h>
 #include <unistd.h>
 
-#include <cstdlib>
-#include <cstring>
+#include <map>
 #include <mutex>
-#include <string>
-#include <vector>
 
-#include "stream.h"
-
-struct Index { unsigned x, y, z; };
-struct Entry { void (*run)(void**); const char* kinds; bool synchronizes; };
-Index threadIdx, blockIdx, blockDim;
+#include "launch.h"
 
 namespace {
-enum State { kReady, kAtBarrier, kDone };
-struct Thread { ucontext_t context; State state; std::vector<char> stack; };
-std::vector<Thread> threads(1024);
-ucontext_t scheduler;
-unsigned current;
-const Entry* entry;
-void** arguments;
-
-void Enter(unsigned thread) {
-  current = thread;
-  threadIdx = {thread % blockDim.x, thread / blockDim.x % blockDim.y, thread / blockDim.x / blockDim.y};
-}
-
-// Threads take turns, each running up to its next barrier or shuffle.
-void RunBlock(unsigned size) {
-  for (unsigned i = 0; i < size; i++) {
-    if (!entry->synchronizes) {
-      Enter(i), entry->run(arguments);
-      continue;
-    }
-    Thread& thread = threads[i];
-    thread.stack.resize(1 << 15), thread.state = kReady;
-    getcontext(&thread.context);
-    thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
-    thread.context.uc_link = &scheduler;
-    makecontext(&thread.context, [] { entry->run(arguments), threads[current].state = kDone; }, 0);
-  }
-  for (bool alive = entry->synchronizes; alive;) {
-    bool ran = false;
-    for (unsigned i = 0; i < size; i++) {
-      if (threads[i].state == kReady) Enter(i), swapcontext(&scheduler, &threads[i].context), ran = true;
-    }
-    alive = ran;
-    for (unsigned i = 0; i < size && !ran; i++) {
-      if (threads[i].state == kAtBarrier) threads[i].state = kReady, alive = true;
-    }
-  }
-}
+constexpr size_t kMostShared = 227 << 10;  // an H100's, for a kernel that has asked for it
+std::mutex table;
+std::map<CUfunction, Kernel> kernels;
 }  // namespace
 
 extern "C" {
-unsigned standin_pause(bool barrier) {
-  threads[current].state = barrier ? kAtBarrier : kReady;
-  swapcontext(&threads[current].context, &scheduler);
-  return current;
-}
-
 CUresult cuInit(unsigned) { return getenv("STANDIN_NO_DEVICE") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int* count) { *count = 1; return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { *version = getenv("STANDIN_OLD_DRIVER") ? 12040 : 13000; return CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { strncpy(name, "Stand-in GPU", size); return CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult, const char** text) { *text = "stand-in error"; return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult error, const char** text) { return cuGetErrorName(error, text); }
-CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return CUDA_SUCCESS; }
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > kMostShared) return CUDA_ERROR_INVALID_VALUE;
+  std::lock_guard<std::mutex> lock(table);
+  return kernels[function].most_shared = value, CUDA_SUCCESS;
+}
 // Only NVIDIA's Python bindings ask by name. With no device, cuDNN's frontend leaves them alone.
 CUresult cuGetProcAddress_v2(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult*) {
   *function = strcmp(name, "cuInit") ? nullptr : (void*)+[](unsigned) { return CUDA_ERROR_NO_DEVICE; };
@@ -97,25 +52,25 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   *function = static_cast<CUfunction>(dlsym(module, (std::string(name) + "_entry").c_str()));
-  return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+  if (!*function) return CUDA_ERROR_NOT_FOUND;
+  std::lock_guard<std::mutex> lock(table);
+  Kernel& kernel = kernels[*function];
+  kernel.entry = reinterpret_cast<const Entry*>(*function), kernel.name = name;
+  if (void* bound = dlsym(module, (kernel.name + "_bound").c_str())) kernel.most_threads = *static_cast<unsigned*>(bound);
+  return CUDA_SUCCESS;
 }
-CUresult cuLaunchKernelEx(const CUlaunchConfig* given, CUfunction function, void** parameters, void**) {
-  CUlaunchConfig c = *given;
-  unsigned size = c.blockDimX * c.blockDimY * c.blockDimZ;
-  if (!size || size > 1024 || !c.gridDimX || c.gridDimY > 65535 || c.gridDimZ > 65535) return CUDA_ERROR_INVALID_VALUE;
-  auto kernel = reinterpret_cast<const Entry*>(function);
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** parameters, void**) {
+  Kernel* kernel = (std::lock_guard<std::mutex>(table), &kernels[function]);
+  Index grid{c->gridDimX, c->gridDimY, c->gridDimZ}, block{c->blockDimX, c->blockDimY, c->blockDimZ};
+  if (!grid.Size() || grid.x >> 31 || grid.y > 65535 || grid.z > 65535) return CUDA_ERROR_INVALID_VALUE;
+  if (!block.Size() || block.Size() > kernel->most_threads || block.z > 64) return CUDA_ERROR_INVALID_VALUE;
+  if (c->sharedMemBytes > kernel->most_shared) return CUDA_ERROR_INVALID_VALUE;
   std::vector<void*> values;
-  for (int i = 0; kernel->kinds[i]; i++) values.push_back(*static_cast<void**>(parameters[i]));
-  StandinEnqueue(c.hStream, [=]() mutable {
+  for (int i = 0; kernel->entry->kinds[i]; i++) values.push_back(*static_cast<void**>(parameters[i]));
+  StandinEnqueue(c->hStream, [=, shared = c->sharedMemBytes]() mutable {
     static std::mutex one_kernel_at_a_time;
     std::lock_guard<std::mutex> lock(one_kernel_at_a_time);
-    for (size_t i = 0; i < values.size(); i++) {
-      if (kernel->kinds[i] == '*' && !standin_on_device(values[i], 0)) return standin_fault();
-    }
-    entry = kernel, arguments = values.data(), blockDim = {c.blockDimX, c.blockDimY, c.blockDimZ};
-    for (unsigned z = 0; z < c.gridDimZ; z++)
-      for (unsigned y = 0; y < c.gridDimY; y++)
-        for (unsigned x = 0; x < c.gridDimX; x++) blockIdx = {x, y, z}, RunBlock(size);
+    Run(*kernel, grid, block, shared, values);
   });
   return CUDA_SUCCESS;
 }

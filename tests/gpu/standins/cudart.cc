@@ -86,6 +86,12 @@ int* standin_context() { return &bound; }
 void standin_fault() { sticky = cudaErrorIllegalAddress; }
 void standin_recover() { sticky = cudaSuccess; }
 int standin_on_device(const void* address, unsigned long size) { LOCK; return Within(device, address, size); }
+int standin_allocation(const void* address, char** start, unsigned long* size) {
+  LOCK;
+  if (!Within(device, address, 0)) return false;
+  auto block = --device.upper_bound(static_cast<const char*>(address));
+  return *start = const_cast<char*>(block->first), *size = block->second, true;
+}
 void standin_enqueue(void* stream, void (*work)()) { StandinEnqueue(stream, work); }
 void StandinEnqueue(void* handle, Work work) {
   LOCK;
@@ -181,6 +187,15 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return cudaSuccess;
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return Current(), standin_add("synchronizations", 1), Drain(Named(stream)); }
+cudaError_t cudaDeviceSynchronize() {
+  std::vector<cudaStream_t> own{&default_stream};
+  {
+    LOCK;
+    for (cudaStream_t stream : streams) if (stream->gpu == Current()) own.push_back(stream);
+  }
+  for (cudaStream_t stream : own) if (cudaError_t error = Drain(stream)) return error;
+  return cudaSuccess;
+}
 cudaError_t cudaStreamQuery(cudaStream_t stream) { LOCK; return Current(), stream->queue.empty() ? sticky : cudaErrorNotReady; }
 cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* gpu) {
   if (!Known(stream)) return cudaErrorInvalidResourceHandle;

@@ -9,8 +9,8 @@
 
 using Sizes = std::vector<int>;
 struct cudnnContext { cudaStream_t stream = nullptr; };
-struct cudnnPoolingStruct { cudnnPoolingMode_t mode; Sizes window, padding, strides; };
-struct cudnnActivationStruct { cudnnActivationMode_t mode; };
+struct cudnnPoolingStruct { cudnnPoolingMode_t mode; Sizes window, padding, strides; bool keeps_nan; };
+struct cudnnActivationStruct { cudnnActivationMode_t mode; bool keeps_nan; };
 struct cudnnTensorStruct {
   cudnnDataType_t type;
   Sizes dims, strides;
@@ -27,6 +27,8 @@ struct cudnnTensorStruct {
 
 namespace {
 constexpr auto kOk = CUDNN_STATUS_SUCCESS, kBad = CUDNN_STATUS_BAD_PARAM;
+
+double Max(double a, double b, bool keeps_nan) { return keeps_nan && (a != a || b != b) ? NAN : fmax(a, b); }
 
 template <class F> void Each(const Sizes& dims, F visit) {
   for (Sizes at(dims.size()); at[0] < dims[0];) {
@@ -70,8 +72,8 @@ cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t d, cudnnDataTyp
   return kOk;
 }
 cudnnStatus_t cudnnSetPoolingNdDescriptor(cudnnPoolingDescriptor_t d, const cudnnPoolingMode_t mode,
-    const cudnnNanPropagation_t, int rank, const int window[], const int padding[], const int strides[]) {
-  *d = {mode, Sizes(window, window + rank), Sizes(padding, padding + rank), Sizes(strides, strides + rank)};
+    const cudnnNanPropagation_t nan, int rank, const int window[], const int padding[], const int strides[]) {
+  *d = {mode, Sizes(window, window + rank), Sizes(padding, padding + rank), Sizes(strides, strides + rank), nan == CUDNN_PROPAGATE_NAN};
   return kOk;
 }
 
@@ -90,7 +92,7 @@ cudnnStatus_t cudnnPoolingForward(cudnnHandle_t handle, const cudnnPoolingDescri
         from[i + 2] = at[i + 2] * p.strides[i] - p.padding[i] + offset[i];
         if (from[i + 2] < 0 || from[i + 2] >= d.dims[i + 2]) return;
       }
-      largest = fmax(largest, d.Read(x, from)), sum += d.Read(x, from), inside++;
+      largest = Max(largest, d.Read(x, from), p.keeps_nan), sum += d.Read(x, from), inside++;
     });
     return p.mode == CUDNN_POOLING_MAX ? largest : sum / (p.mode == CUDNN_POOLING_AVERAGE_COUNT_INCLUDE_PADDING ? all : inside);
   });
@@ -98,14 +100,14 @@ cudnnStatus_t cudnnPoolingForward(cudnnHandle_t handle, const cudnnPoolingDescri
 
 cudnnStatus_t cudnnCreateActivationDescriptor(cudnnActivationDescriptor_t* d) { *d = new cudnnActivationStruct; return kOk; }
 cudnnStatus_t cudnnDestroyActivationDescriptor(cudnnActivationDescriptor_t d) { delete d; return kOk; }
-cudnnStatus_t cudnnSetActivationDescriptor(cudnnActivationDescriptor_t d, cudnnActivationMode_t mode, cudnnNanPropagation_t, double) {
-  d->mode = mode;
+cudnnStatus_t cudnnSetActivationDescriptor(cudnnActivationDescriptor_t d, cudnnActivationMode_t mode, cudnnNanPropagation_t nan, double) {
+  *d = {mode, nan == CUDNN_PROPAGATE_NAN};
   return kOk;
 }
 cudnnStatus_t cudnnActivationForward(cudnnHandle_t handle, cudnnActivationDescriptor_t activation, const void* alpha,
     const cudnnTensorDescriptor_t xd, const void* x, const void* beta, const cudnnTensorDescriptor_t yd, void* y) {
   if (activation->mode != CUDNN_ACTIVATION_RELU || xd->dims != yd->dims) return kBad;
-  return Fill(handle, alpha, beta, *yd, y, [d = *xd, x](const Sizes& at) { return fmax(d.Read(x, at), 0); });
+  return Fill(handle, alpha, beta, *yd, y, [d = *xd, x, a = *activation](const Sizes& at) { return Max(d.Read(x, at), 0, a.keeps_nan); });
 }
 cudnnStatus_t cudnnAddTensor(cudnnHandle_t handle, const void* alpha, const cudnnTensorDescriptor_t xd, const void* x,
     const void* beta, const cudnnTensorDescriptor_t yd, void* y) {

@@ -1,29 +1,55 @@
 """Compiles TVM's CUDA source for the host, as a library that the stand-in driver can run."""
 
+import itertools
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-if "--version" in sys.argv:
-    print("Stand-in, V0.0.1")
-    sys.exit()
-source, output = Path(sys.argv[-3]).read_text(), sys.argv[-1]
-code = re.sub(r"alignas\(\d+\)", "", source[source.index('extern "C" __global__') :])
-code = re.sub(r"extern (__shared__ .*)\[\];", r"\1[1 << 18];", code)
-synchronizes = int("__syncthreads" in code or "__shfl" in code)
-for name, parameters in dict(re.findall(r"void (?:__launch\S+ )?(\w+)\((.*?)\) {", code)).items():
-    types = [
-        item.replace("__restrict__", "").rsplit(None, 1)[0]
-        for item in parameters.split(",")
-        if item
-    ]
+KERNEL = r'extern "C" __global__ void (?:__launch_bounds__\((\d+).*?\) )?(\w+)\((.*?)\) {'
+ALIGNED = r"(?:(?:alignas|__align__)\((\d+)\) )?"
+# The sanitizers' checks, without their libraries: launch.h has the functions that they call.
+CHECKS = [
+    "-fsanitize=kernel-address,alignment,bounds",
+    "--param=asan-instrumentation-with-call-threshold=0",
+]
+
+
+def for_the_host(kernel):
+    numbers = itertools.count(1)
+
+    def shared(found):
+        alignment, kind, name, size = found.groups()
+        alignment = alignment or f"alignof({kind})"
+        place = f"{next(numbers)}, {size} * sizeof({kind}), {alignment}" if size else "0, 0, 0"
+        return f"{kind}* {name} = ({kind}*)standin_shared({place});"
+
+    code = re.sub(rf"(?:extern )?__shared__ {ALIGNED}([\w ]+) (\w+)\[(\d*)\];", shared, kernel)
+    if not (found := re.match(KERNEL, code)):
+        return code  # the prelude, or a declaration
+    bound, name, parameters = found.groups()
+    types = [x.replace("__restrict__", "").rsplit(None, 1)[0] for x in parameters.split(",") if x]
     kinds = "".join("*" if "*" in kind else "n" for kind in types)
     arguments = ", ".join(f"*({kind}*)&a[{index}]" for index, kind in enumerate(types))
-    call = f"[](void** a) {{ {name}({arguments}); }}"
-    code += f'\nextern "C" {{ Entry {name}_entry = {{{call}, "{kinds}", {synchronizes}}}; }}'
-flags = ["-std=c++20", "-O1", "-w", "-fno-strict-aliasing", "-fno-gnu-unique", "-shared", "-fPIC"]
+    pauses = int(any(word in code for word in ("__syncthreads", "__shfl", "wmma")))
+    return f"""{code}
+UNCHECKED static void call_{name}(void** a) {{ {name}({arguments}); }}
+extern "C" {{
+Entry {name}_entry = {{call_{name}, "{kinds}", {pauses}}};
+unsigned {name}_bound = {bound or 1024};
+}}
+"""
+
+
+if "--version" in sys.argv:
+    print("Stand-in, V0.0.2")
+    sys.exit()
+source, output = Path(sys.argv[-3]).read_text(), sys.argv[-1]
+ours = source[source.index("// Comes before the kernels") :]  # TVM's own headers are for nvcc
+code = "".join(map(for_the_host, re.split(r'(?=extern "C" __global__)', ours)))
+flags = ["-std=c++20", "-O1", "-w", "-fno-strict-aliasing", "-fno-gnu-unique", "-fPIC"]
 headers = [f"-include{Path(__file__).with_name(name)}" for name in ("kernel.h", "mma.h")]
-command = ["c++", *flags, *headers, "-xc++", "-"]
-done = subprocess.run([*command, "-xnone", sys.argv[1], "-o", output], input=code, text=True)
-sys.exit(done.returncode)
+compiled = ["c++", *flags, *CHECKS, *headers, "-c", "-xc++", "-", "-o", "kernels.o"]
+linked = ["c++", "-shared", "kernels.o", sys.argv[1], "-o", output]
+failure = subprocess.run(compiled, input=code, text=True).returncode
+sys.exit(failure or subprocess.run(linked).returncode)
