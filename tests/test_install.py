@@ -285,6 +285,9 @@ def test_the_counts_outlast_the_sessions_and_include_what_the_engine_served(fold
         served, refused = Session(folder / "m.onnx"), Session(folder / "m.onnx", unknown=1)
     for session, feed in ((served, call(1, 5)), (served, call(40, 5)), (refused, call(1, 5))):
         session.run(None, feed)
+    assert pickle.loads(pickle.dumps([v for k, v in vars(refused).items() if "collage" in k])) == [
+        []
+    ]
     module = weakref.ref(served.module)
     del served
     gc.collect()

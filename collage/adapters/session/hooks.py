@@ -21,13 +21,19 @@ Observer = Callable[[Mapping[str, Any]], None]
 _OBSERVERS = "_collage_observers"
 
 
+class _Observers(list[Observer]):
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[()]]:
+        """A subclass may pickle all of its attributes but ONNX Runtime's own."""
+        return _Observers, ()
+
+
 def serve(session: object, stand_in: StandIn, peeked: Mapping[str, object]) -> None:
     """It takes the place of the native session, which all of ONNX Runtime's methods call."""
     vars(session).update(peeked, _sess=stand_in)
 
 
 def observe(session: object, observer: Observer) -> None:
-    vars(session).setdefault(_OBSERVERS, []).append(observer)
+    vars(session).setdefault(_OBSERVERS, _Observers()).append(observer)
 
 
 def reset(session: object) -> None:

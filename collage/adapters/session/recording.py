@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,8 +28,9 @@ class Recorder:
         self, folder: Path, model: Path | bytes, types: Mapping[str, str], most_bytes: int
     ) -> None:
         """`types` are those of the inputs, as ONNX Runtime names and orders them."""
-        self._folder, self._model, self._types, self._most_bytes = folder, model, types, most_bytes
-        self._dtypes = {name: values.dtype_of(kind) for name, kind in types.items()}
+        self._folder, self._model, self._most_bytes = folder, model, most_bytes
+        self._types = {n: re.sub(r"^optional\((.*)\)$", r"\1", kind) for n, kind in types.items()}
+        self._dtypes = {name: values.dtype_of(kind) for name, kind in self._types.items()}
         self._numbers = {name: number for number, name in enumerate(types)}
         self._limit, self._started, self._failed = recording.TICKETS, False, False
         self._ends: dict[str, tuple[int, int]] = {}
@@ -46,7 +48,7 @@ class Recorder:
                 if len(self._outlines) < _MOST_OUTLINES:
                     self._outlines.add(outline)
                 self._consider(call, ticket)
-        except (CollageError, OSError, TypeError, ValueError) as error:
+        except (CollageError, LookupError, OSError, TypeError, ValueError) as error:
             self._failed = True
             self._say("Calls", str(getattr(error, "strerror", None) or error))
 
