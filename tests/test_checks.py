@@ -1,4 +1,4 @@
-"""The last check, on models that round what they compute."""
+"""The last check, on models that round what they compute, and the reference that it goes by."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from models import failures, normal, parse
 
 import collage
 from collage.optimizer import pipeline
+from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.optimizer.frontend.plan import planned
 from collage.optimizer.report import terminal
 from collage.settings.options import Options
@@ -100,3 +101,19 @@ def test_a_check_that_could_not_fail_is_not_called_one(gain, possible):
     assert report["tolerance"].get("unchecked") == (None if possible else ["h5"])
     assert ("allowed)" in summary) == possible
     assert ("not possible to check" in summary and "--inputs" in summary) != possible
+
+
+@pytest.mark.parametrize(
+    ("opset", "line"),
+    [
+        (13, "GlobalAveragePool(x)"),
+        (18, "GlobalAveragePool(x)"),
+        (13, "ReduceMean<axes=[2, 3]>(x)"),
+    ],
+)
+def test_the_reference_has_the_true_mean_of_a_plain_picture(opset, line):
+    model = parse(f"g (float[1,2,600,600] x) => (float[1,2,1,1] y) {{ y = {line} }}", opset)
+    call = {"x": np.full((1, 2, 600, 600), 0.7, "f")}
+    job = planned(model, Options.parse(inputs=call), lambda: "cpu").parts[0].job
+    found = OnnxRuntimeReference(job.model, 1).values(call, ["y"])["y"]
+    np.testing.assert_array_equal(found, np.full((1, 2, 1, 1), 0.7, "f"), strict=True)

@@ -10,6 +10,7 @@ from collage.errors import ModelError, first_line
 from collage.graph.graph import Graph, Node
 from collage.graph.model import Model
 from collage.graph.randomness import is_random, seeded
+from collage.optimizer.accuracy.long_sums import in_float64
 from collage.optimizer.accuracy.unsaturated import unsaturated
 from collage.runtime import host
 from collage.runtime.externals import onnxruntime as engine
@@ -74,6 +75,7 @@ class OnnxRuntimeReference(Reference):
         random = any(is_random(node, model) for node in nodes)
         nodes = seeded(nodes[::-1], model)
         nodes = nodes if self._optimize else unsaturated(nodes, model)  # or the session sees to it
+        nodes = nodes if self._optimize else in_float64(nodes, self._model)
         region, weights = model.region(nodes, model.inputs, wanted)
         for call in calls:
             known = model.constants | call

@@ -1,0 +1,53 @@
+"""Long sums in a form that the reference gets right.
+
+ONNX Runtime keeps a running sum in float32. Over a plain picture, such as a white page, each step
+rounds the same way, and it ends further from the true sum than any kernel may be from it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import onnx
+from onnx import TensorProto, helper
+
+from collage.graph import sizes
+from collage.graph.model import Model
+from collage.graph.operators import operator
+
+_LONG = 4096  # terms
+_SUMS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
+_AXES_ARE_AN_INPUT = 18  # the opset
+
+
+def in_float64(nodes: Sequence[onnx.NodeProto], model: Model) -> list[onnx.NodeProto]:
+    """`model` has the sizes."""
+    found = []
+    for node in nodes:
+        if operator(node) not in _SUMS or not _is_long(node, model):
+            found.append(node)
+            continue
+        wide, total, axes = (f"collage/float64/{node.output[0]}/{part}" for part in range(3))
+        found.append(helper.make_node("Cast", node.input[:1], [wide], to=TensorProto.DOUBLE))
+        own = helper.make_node("ReduceMean", [wide], [total])
+        if node.op_type != "GlobalAveragePool":
+            own.op_type = node.op_type
+            own.input.extend(node.input[1:])
+            own.attribute.extend(node.attribute)
+        else:
+            spatial = list(range(2, len(model.spec(node.input[0]).dims)))
+            if model.opsets[""] < _AXES_ARE_AN_INPUT:
+                own.attribute.append(helper.make_attribute("axes", spatial))
+            else:
+                found.append(helper.make_node("Constant", [], [axes], value_ints=spatial))
+                own.input.append(axes)
+        found += [own, helper.make_node("Cast", [total], node.output, to=TensorProto.FLOAT)]
+    return found
+
+
+def _is_long(node: onnx.NodeProto, model: Model) -> bool:
+    """At the top of its ranges."""
+    specs = [model.spec(name) for name in (node.input[0], node.output[0])]
+    if any(spec.opaque or spec.dtype != "float32" for spec in specs):
+        return False
+    terms, sums = (math.prod(sizes.bounds(size)[1] for size in spec.dims) for spec in specs)
+    return terms > _LONG * sums
