@@ -39,8 +39,6 @@ def with_guard(contents, condition):
 
     def guarded(program):
         guard = Instruction("guard", (0, program.results[0]), "guard")
-        (segment,), listed = program.segments, (*program.instructions, guard)
-        segments = (replace(segment, instructions=len(listed)),)
-        return replace(program, library=library, instructions=listed, segments=segments)
+        return replace(program, library=library, instructions=(*program.instructions, guard))
 
     return replace(contents.with_programs(map(guarded, contents.every_program)), objects=objects)

@@ -11,6 +11,7 @@ import decoders
 import kernel_support
 import numpy as np
 import pytest
+from c_calls import Library
 from models import assert_same, expected, normal, parse, small_network
 
 import collage
@@ -82,6 +83,33 @@ def test_what_cannot_be_a_c_library_is_refused_with_the_fix(ranged, tmp_path, ca
         assert main(["bundle", str(tmp_path / module), "--c", "-o", str(tmp_path)]) == 2
         assert words in capsys.readouterr().err
     assert (tmp_path / "Makefile").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_a_stream_a_branch_and_a_range_give_just_what_they_do_in_python(tmp_path):
+    module = collage.optimize(model := decoders.merged(), dims=decoders.DIMS, **OPTIONS)
+    library = Library(module.contents, tmp_path)
+    for last in (False, True):
+        ours, theirs, talk = module.stream(last), library.stream(last), decoders.Conversation(model)
+        for count in (7, 1, 20, 2):
+            call = talk.call(step := talk.step(count))
+            np.testing.assert_equal(theirs(step), ours.run(step))
+            np.testing.assert_equal(library.run(call), module.run(call))
+            talk.follow(module.run(call))
+        with pytest.raises(ValueError, match=r"4: Input 'input_ids' has seq=21, but .* 1\.\.20"):
+            theirs(talk.step(21))
+    np.testing.assert_equal(library.stream(True)(step | ours.state), ours.run(step))
+
+
+@pytest.mark.slow
+def test_an_output_can_be_the_next_calls_input(tmp_path):
+    text = """g (float[n,64] x) => (y, twice) { y = MatMul(x, w)  twice = Concat<axis=0>(y, x) }"""
+    model = parse(text, w=normal(64, 64) / 8)
+    library = Library(collage.optimize(model, dims="n=1..64", **OPTIONS).contents, tmp_path)
+    outputs = {"y": normal(8, 64)}
+    for name in ("y", "y", "y", "twice", "twice", "y"):
+        want = expected(model, {"x": outputs[name].copy()})
+        assert_same(outputs := library.run({"x": outputs[name]}), want)
 
 
 @pytest.mark.slow
@@ -181,7 +209,6 @@ def test_the_neon_kernels_give_the_right_values(model, options, word, tmp_path, 
     monkeypatch.setenv("CXX", f"{ARM}-g++")
     with contextlib.closing(Cache(tmp_path / "cache")) as cache:
         builder = Builder(Lowering(catalog.graph, catalog.lineup, catalog.target), cache, tmp_path)
-        builder._executor = contents.program.executor  # a C library has its own
         program = builder.model(sorted(chosen, key=lambda each: each.group.indices[-1]))
     flags = sorted({"asimd"}.union(*(each.variant.needs for each in chosen)))
     weights = dict(contents.weights) | {

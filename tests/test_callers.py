@@ -16,6 +16,7 @@ import collage
 from collage.backends import registry
 from collage.optimizer.lower import memory
 from collage.runtime import externals
+from collage.runtime.native.arrays import empty_aligned
 
 
 def network():
@@ -57,18 +58,19 @@ def python_functions_called(action):
 
 def test_sizes_and_steps_are_worked_out_with_no_python(paths):
     module = collage.load(paths["kernels"])
+    module.warm_up(map(call, (0, 3, 17)))  # each placement's first call fetches a context
     for rows in (3, 17, 0, 3):
         inputs = call(rows)
         called = python_functions_called(lambda inputs=inputs: module.run(inputs))
-        assert called[0] == "run" and set(called[1:]) == {"offer"}  # to each placement in turn
+        assert called == ["run"]
         assert_same(module.run(inputs), expected(network(), inputs))
 
 
 def test_a_module_that_is_one_engine_hands_each_call_straight_to_it(paths):
     module, inputs = collage.load(paths["engine"]), call(5)
     assert len(module.report["groups"]) == 1
-    assert python_functions_called(lambda: module.run(inputs)) == ["run", "offer", "<lambda>"]
     assert_same(module.run(inputs), expected(network(), inputs))
+    assert python_functions_called(lambda: module.run(inputs)) == ["run", "<lambda>", "<lambda>"]
     with pytest.warns(UserWarning, match="rows=601"):
         module.run(call(601))
     assert module.stats == {"calls": 3, "fallback_calls": 1, "guarded_calls": 0}
@@ -88,6 +90,23 @@ def test_outputs_go_to_the_callers_arrays_and_bad_ones_are_refused(paths, name):
     ]:
         with pytest.raises(collage.InputError, match=message):
             module.run(inputs, **keywords)
+
+
+@pytest.mark.parametrize("name", ["kernels", "mixed", "engine"])
+def test_an_output_may_share_memory_with_an_input_but_not_with_another_output(paths, name):
+    module, inputs = collage.load(paths[name]), call(64)
+    want, memory = expected(network(), inputs), empty_aligned((2, 64, 16), np.dtype("f"))
+    foreign = SimpleNamespace(__dlpack__=memory[0].__dlpack__)
+    for bias, s in itertools.product(
+        (memory[0], foreign), (memory[0], memory.reshape(-1, 16)[4:68])
+    ):
+        memory[0] = inputs["bias"]
+        assert_same(module.run(inputs | {"bias": bias}, into={"s": s}), want)
+    for s in (memory[0], memory[0, ::-1], memory.reshape(-1, 16)[63:127]):
+        with pytest.raises(collage.InputError, match="share memory"):
+            module.run(inputs, into={"y": memory[0], "s": s})
+    columns = memory.reshape(64, 32)
+    assert_same(module.run(inputs, into={"y": columns[:, :16], "s": columns[:, 16:]}), want)
 
 
 def test_one_engine_gives_the_outputs_in_the_models_order():

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import psutil
 import pytest
 
 import collage
@@ -22,7 +23,7 @@ def quota(folder, cpus):
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """One of 16 cores, with control groups that are folders of the test's own."""
+    """One whose control groups are folders of the test's own."""
 
     def make(groups, mounts, root, files):
         lines = mounts.format(root=root, mount=tmp_path).splitlines()
@@ -32,20 +33,19 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).write_text(f"{text}\n")
 
     monkeypatch.setattr(host, "_PROCESS", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(9000, 9016)))
     return make
 
 
 @pytest.mark.parametrize(
     ("groups", "mounts", "root", "files"),
     [
-        (IN_V1, V1, "/pod/job", quota(".", 2.5) | {"memory/memory.limit_in_bytes": GIB}),
+        (IN_V1, V1, "/pod/job", quota(".", 0.5) | {"memory/memory.limit_in_bytes": GIB}),
         (
             IN_V1,
             V1,
             "/",
             quota(".", 0)
-            | quota("pod", 2.5)
+            | quota("pod", 0.5)
             | quota("pod/job", 8)
             | {"memory/memory.limit_in_bytes": 2**63 - 4096}
             | {"memory/pod/job/memory.limit_in_bytes": GIB},
@@ -54,7 +54,7 @@ def machine(tmp_path, monkeypatch):
             "0::/pod/job",
             "/ {mount} rw - cgroup2 cgroup2 rw",
             "/",
-            {"pod/cpu.max": "2500 1000", "pod/job/cpu.max": "max 1000"}
+            {"pod/cpu.max": "500 1000", "pod/job/cpu.max": "max 1000"}
             | {"pod/memory.max": "max", "pod/job/memory.max": GIB},
         ),
     ],
@@ -64,14 +64,17 @@ def test_the_tightest_limit_of_any_group_above_the_process_counts(
     machine, groups, mounts, root, files
 ):
     machine(groups, mounts, root, dict(files))
-    assert (host.cores(), host.memory_bytes()) == (2, GIB)
-    with pytest.warns(UserWarning, match="threads=999 is more than the 3 "):
-        assert host.thread_count(999) == 3
+    assert (host.cores(), host.memory_bytes()) == (1, GIB)
+    with pytest.warns(UserWarning, match="threads=999 is more than the 1 "):
+        assert host.thread_count(999) == 1
 
 
 def test_with_no_limit_every_core_counts(machine):
     machine(IN_V1, V1, "/", quota("pod/job", 0))
-    assert (host.cores(), host.thread_count(np.int64(16))) == (16, 16)
+    cpus = len(os.sched_getaffinity(0))
+    assert host.thread_count(np.int64(cpus)) == cpus
+    if cpus == os.cpu_count():
+        assert host.cores() == psutil.cpu_count(logical=False)
 
 
 @pytest.mark.parametrize("threads", [0, -1, True, 1.5, "two"])

@@ -143,7 +143,7 @@ def mixed(pinned):
 
 def test_the_page_needs_neither_tvm_nor_the_modules_code(tmp_path):
     contents = awkward_module.module().contents
-    program = dataclasses.replace(contents.program, library=b"not code", executor=b"nor this")
+    program = dataclasses.replace(contents.program, library=b"not code")
     archive.write(dataclasses.replace(contents, program=program), tmp_path / "m.collage")
     code = """import sys, collage.tools.cli as cli
 cli.main(['inspect', 'm.collage', '--html', 'p.html'])

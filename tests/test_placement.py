@@ -34,7 +34,7 @@ def test_groups_really_execute_on_all_three_backends(mixed):
 
     assert PINS.items() <= placed(mixed).items()
     program = mixed.contents.program
-    calls = [line.split()[1] for line in mixed.executable.as_text().splitlines() if "call " in line]
+    calls = [instruction.symbol for instruction in program.instructions]
     kernels = [name for name in calls if name.startswith("k")]
     assert len(kernels) >= 3
     assert all(name.encode() in program.library for name in kernels)

@@ -7,7 +7,6 @@ from typing import Any
 
 from collage.runtime import forks
 from collage.runtime.format import archive
-from collage.runtime.loading import Loaded
 from collage.runtime.module import RuntimeModule
 
 
@@ -21,17 +20,12 @@ class Module(RuntimeModule):
 
         return tvm.ir.load_json(self.contents.ir.decode())
 
-    @cached_property
+    @property
     def executable(self) -> Any:
-        """The first placement, for Relax's VM. Its function `run` takes the inputs."""
-        from tvm import relax
-
+        """For Relax's VM. Its function `run` takes the inputs, and calls this module."""
         from collage.api.executable import build
 
-        loaded: Any = self.loaded()[0]
-        if isinstance(loaded, Loaded):
-            return build(loaded, self.contents.ranges)
-        return relax.VMExecutable(loaded.machine.executable)  # format 1 has its own
+        return build(self)
 
     def __repr__(self) -> str:
         groups = self.report["groups"]

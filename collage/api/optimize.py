@@ -1,17 +1,13 @@
 """`collage.optimize`. Bad input is refused here, before the compiler's slow import."""
 
-import contextlib
 import inspect
 import os
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from collage.api.module import Module
 from collage.backends.registry import check_gpu, check_names, choose
-from collage.cache import Cache, default_folder
 from collage.errors import SpeedupError
 from collage.optimizer.frontend.plan import planned
 from collage.optimizer.report import verdict
@@ -69,7 +65,7 @@ def optimize(
         contents = replace(contents, report=write(report_now, options.report))
         return _finished(contents, options)
 
-    driver = _driver(options)
+    driver = _driver()
     if results is None:
         return driver.dry_run(plan, options)
     return _finished(driver.optimize(plan, options, shown, results, started), options)
@@ -93,17 +89,9 @@ def _with_each_option(signature: inspect.Signature) -> inspect.Signature:
 vars(optimize)["__signature__"] = _with_each_option(inspect.signature(optimize))
 
 
-def _driver(options: Options) -> Any:
-    """The compiler takes a second to import, in which another core can build the executor."""
+def _driver() -> Any:
     from collage.runtime.ffi import hidden
-    from collage.targets import executor
 
-    def build_executor() -> None:
-        with contextlib.closing(Cache(options.cache_dir or default_folder())) as cache:
-            executor.cached(cache)
-
-    with ThreadPoolExecutor(1) as pool, hidden("torch"):  # Relax would import it, which is slow
-        if not options.dry_run and "collage.optimizer.driver" not in sys.modules:
-            pool.submit(build_executor)  # what it raises is raised again where it is needed
+    with hidden("torch"):  # Relax would import it, which is slow
         from collage.optimizer import driver
     return driver

@@ -20,14 +20,10 @@ class Context(ABC):
     program: BaseProgram
     captured = False
     """Whether the last call replayed one recorded graph."""
-
-    def offer(self, inputs: Any, /) -> Arrays | None:
-        """Check inputs that may be anything, and run them. None if they need work first."""
-        return None
-
-    def offer_into(self, inputs: Arrays, into: Arrays, symbols: Sizes) -> Arrays | None:
-        """As `offer`, with arrays to write some outputs to, and symbols that are otherwise 0."""
-        return None
+    address = 0
+    """Of a native context that can serve a call with no more than its callbacks from Python."""
+    whole: Callable[[Arrays], Arrays] | None = None
+    """An engine's own call, if the program is nothing else."""
 
     @abstractmethod
     def serve(self, inputs: Mapping[str, Any], sizes: Sizes) -> Arrays:

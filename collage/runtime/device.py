@@ -65,10 +65,6 @@ class Device(ABC):
         """Inside, it is the thread's current device."""
         return contextlib.nullcontext()
 
-    def accept(self, name: str, value: Any) -> Any:
-        """An input that is in the device's own memory, as its contexts take it. Else None."""
-        return None
-
     def through_host(
         self, run: Callable[[Any], Arrays], inputs: Mapping[str, Any], caller: Any = None
     ) -> Arrays:

@@ -3,15 +3,12 @@
 import contextlib
 import ctypes
 import functools
-import math
-import os
 import platform
 import sys
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from collage.errors import OptionError
 
@@ -37,17 +34,14 @@ def processor() -> Processor:
 
 def cores() -> int:
     """How many threads can really run at once: physical cores, within affinity and quota."""
-    allowed = os.sched_getaffinity(0)
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    count = len({_read(topology.format(cpu)) or cpu for cpu in allowed})
-    return max(1, int(min(count, _cpu_quota())))
+    return _limits()[0]
 
 
 def thread_count(threads: object) -> int:
     """A count that a user asked for, held to the CPUs that this process may use."""
     if isinstance(threads, bool) or not isinstance(threads, Integral) or int(threads) < 1:
         raise OptionError(f"threads must be a whole number of 1 or more, not {threads!r}.")
-    most = math.ceil(min(len(os.sched_getaffinity(0)), _cpu_quota()))
+    most = _limits()[1]
     if int(threads) > most:
         warnings.warn(
             f"threads={threads} is more than the {most} that this process can run at once, and "
@@ -57,31 +51,12 @@ def thread_count(threads: object) -> int:
     return min(int(threads), most)
 
 
-def _cpu_quota() -> float:
-    """How many CPUs' worth of time the control groups allow."""
-    least = math.inf
-    for group in _control_groups("cpu"):
-        quota, *period = _read(group / "cpu.max").split() or [
-            _read(group / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-        ]
-        if quota.isdigit():
-            least = min(least, int(quota) / int(period[0]))
-    return least
+def _limits() -> tuple[int, int, int]:
+    """As `Limits` in machine.h."""
+    from collage.runtime.native.library import native
 
-
-def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders whose limits bind this process: its own group and those above, in v1 and v2."""
-    rows = (line.split(":", 2) for line in _read(_PROCESS / "cgroup").splitlines())
-    paths = {name: PurePosixPath(path) for _, names, path in rows for name in names.split(",")}
-    for line in _read(_PROCESS / "mountinfo").splitlines():
-        if " - cgroup" not in line:
-            continue
-        _, _, _, root, mount, *_, kind, _, options = line.split()
-        key = "" if kind == "cgroup2" else controller
-        if key in paths and (not key or key in options.split(",")):
-            # In a container the mount often starts at the process's own group.
-            own = paths[key].relative_to(root if paths[key].is_relative_to(root) else paths[key])
-            yield from (Path(mount, group) for group in (own, *own.parents))
+    cores, threads, memory = native().limits(bytes(_PROCESS))
+    return cores, threads, memory
 
 
 @functools.cache
@@ -99,10 +74,7 @@ def model_name() -> str:
 
 def memory_bytes() -> int:
     """How much memory this process may use."""
-    files = ("memory.max", "memory.limit_in_bytes")
-    limits = (_read(group / file) for group in _control_groups("memory") for file in files)
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([total, *(int(limit) for limit in limits if limit.isdigit())])
+    return _limits()[2]
 
 
 def release_memory() -> None:

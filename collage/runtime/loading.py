@@ -3,24 +3,24 @@
 import ctypes
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from collage.runtime import externals
+from collage.runtime import externals, host
 from collage.runtime.context import Context
 from collage.runtime.cpu import openmp
 from collage.runtime.cpu.c_calls import CallList
 from collage.runtime.cpu.context import CpuContext
 from collage.runtime.device import Device, as_file, device_class
-from collage.runtime.executor import native
-from collage.runtime.executor.frame import Code, Frame, NativeFunction
-from collage.runtime.executor.table import Admission, Table
 from collage.runtime.ffi import load_runtime
+from collage.runtime.native.frame import Code, Frame, NativeFunction
+from collage.runtime.native.library import entry_of, native
+from collage.runtime.native.table import Table
 from collage.runtime.packing import Weight
-from collage.runtime.program import LANDING, BaseProgram, Program
+from collage.runtime.program import BUILT_IN, BaseProgram, Program
 
 Held = dict[Weight, Any]
 """The packed weights of a module's programs. Each is packed once, and never written again."""
@@ -77,11 +77,11 @@ class Loaded(BaseLoaded):
         weights: Mapping[str, np.ndarray],
         device: Device,
         held: Held,
-        admission: Admission,
+        symbols: Sequence[str] = (),
         shared: Mapping[str, Any] | None = None,
     ) -> None:
-        executor = native.load(program.executor)
-        executor.refresh()
+        """`symbols` are those that its route sets."""
+        native().start(host.cores())
         super().__init__(program, weights, device, held, shared)
         own = self.externals.values()
         self.concurrent = device.is_host
@@ -94,31 +94,29 @@ class Loaded(BaseLoaded):
             externals.plug_in(each.runtime) for each in program.externals if each.symbol in unbound
         )
         self._shared = {s: each for s, each in self.externals.items() if s not in unbound}
-        self._sources, self._stream_taken = (weights, held, admission), False
+        self._sources, self._stream_taken = (weights, held, symbols), False
         on_openmp = any(getattr(each, "on_openmp", False) for each in own)
-        table, team = (
-            Table(program, admission, device),
-            openmp.entry_points() if on_openmp else None,
-        )
-        self.code = Code(program, device, executor, table, self.weights, admission.defaults, team)
+        threads = openmp.most(device.threads) if on_openmp else device.threads
+        team = openmp.entry_points() if on_openmp else None
+        table = Table(program, device, threads, symbols)
+        self.code = Code(program, device, table, self.weights, team)
         with device.selected():
             library: Any = self._load_library() if program.library else None
-        self.library = library
-        symbols = {i.symbol for i in program.instructions} - {LANDING, *self.externals}
-        kernels = {symbol: library[symbol] for symbol in symbols}
-        self._kernels = {s: NativeFunction(*native.entry_of(k), k) for s, k in kernels.items()}
+        self._library = library
+        called = {i.symbol for i in program.instructions} - {*BUILT_IN, *self.externals}
+        kernels = {symbol: library[symbol] for symbol in called}
+        self._kernels = {s: NativeFunction(*entry_of(k), k) for s, k in kernels.items()}
 
     def context(self) -> Context:
         if self._stream_taken:
             return self._on_another_stream().context()
-        device, whole = self.device, self._whole()
-        frame = Frame(self.code, whole)
+        device, frame = self.device, Frame(self.code)
         with device.selected():
             view = ContextView(frame.sizes) if device.is_host else device
             bound = {s: self._function(each.bind(view)) for s, each in self.externals.items()}
             frame.link(self._kernels | bound)
             if device.is_host:
-                return CpuContext(frame, whole)
+                return CpuContext(frame, self._whole())
             from collage.runtime.cuda.context import CudaContext, FrameLayout
 
             self._stream_taken = True
@@ -126,16 +124,16 @@ class Loaded(BaseLoaded):
 
     def _on_another_stream(self) -> "Loaded":
         """Kernels' scratch memory and libraries' handles belong to a stream. Weights do not."""
-        (weights, held, admission), first = self._sources, self.device
+        (weights, held, symbols), first = self._sources, self.device
         device = type(first)(first.threads, first.index, first.shared, first.cuda_graphs)
-        return Loaded(self.code.program, weights, device, held, admission, self._shared)
+        return Loaded(self.code.program, weights, device, held, symbols, self._shared)
 
     def _load_library(self) -> Any:
         with as_file(self.code.program.library) as path:
             library = self.device.load_library(path)
             if self.device.is_host:
                 handle = _dl.dlopen(os.fsencode(path), os.RTLD_NOW | os.RTLD_NOLOAD)
-                self.code.executor.serve_kernels(lambda name: _dl.dlsym(handle, name.encode()))
+                native().serve_kernels(lambda name: _dl.dlsym(handle, name.encode()))
                 _dl.dlclose(handle)
         return library
 
@@ -143,13 +141,13 @@ class Loaded(BaseLoaded):
         if not isinstance(bound, CallList):
             return bound
         head, tables = bound.laid_out()
-        entry = self.code.executor.address(bound.entry)
+        entry = native().entry(bound.entry)
         return NativeFunction(entry, head.ctypes.data, (bound, head, tables))
 
     def _whole(self) -> Any:
         """The engine's own call, if the program is nothing else."""
         program = self.code.program
-        if len(program.instructions) != 1 or not self.externals or self.code.defaults:
+        if len(program.instructions) != 1 or not self.externals:
             return None
         edges = [*range(len(program.inputs)), *program.results]
         if sorted(program.instructions[0].operands) != sorted(edges):
@@ -173,4 +171,4 @@ def instantiate(
     """A program with one context, for measuring. Its caller gives the sizes of each run."""
     device = device_class(target)(threads)
     shared = held if held is not None and device.is_host else {}
-    return Loaded(program, weights, device, shared, Admission()).context()
+    return Loaded(program, weights, device, shared).context()

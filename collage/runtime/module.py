@@ -4,41 +4,40 @@ import contextlib
 import functools
 import operator
 import os
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from collage.errors import (
     CollageError,
-    GuardFailed,
     InputError,
     ModuleFileError,
     OptionError,
     RangeError,
     first_line,
 )
-from collage.runtime import forks, host
+from collage.runtime import forks, host, outputs
 from collage.runtime.context import Context
 from collage.runtime.device import CUDA_GRAPHS, device_class
 from collage.runtime.format import archive
-from collage.runtime.inputs import InputChecker, sizes_of
-from collage.runtime.loading import BaseLoaded, Held, Loaded
-from collage.runtime.outputs import check_fit, destinations
-from collage.runtime.pool import ContextPool
-from collage.runtime.program import Program
-from collage.runtime.route import Route
+from collage.runtime.inputs import converted
+from collage.runtime.loading import BaseLoaded
+from collage.runtime.native.arrays import Resident
+from collage.runtime.native.library import native
+from collage.runtime.routing import Routing
+from collage.runtime.serving import NativeModule, Programs, Seat
 from collage.runtime.sizes import Sizes
 from collage.runtime.spec import Arrays, TensorSpec
-from collage.runtime.stream import Memory, Stream
+from collage.runtime.stream import Stream
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from collage.runtime.cuda.caller import Caller
+    from collage.runtime.engine_fallback import EngineFallback
 
-_CONTEXTS_A_CORE, _LEAST_CONTEXTS = 2, 4
-_AT_ONCE = contextlib.nullcontext()
+_NO_LIMIT = 1 << 30
 
 
 class RuntimeModule:
@@ -57,40 +56,30 @@ class RuntimeModule:
         self.contents, self._index = contents, _device_index(device, contents.target)
         if cuda_graphs not in CUDA_GRAPHS:
             raise OptionError(f"cuda_graphs must be one of {CUDA_GRAPHS}, not {cuda_graphs!r}.")
-        self._cuda_graphs = cuda_graphs
         usual = min(contents.threads, host.cores())
         self.threads = usual if threads is None else host.thread_count(threads)
-        specs, levels, kind = contents.inputs, contents.levels, device_class(contents.target)
-        self._needs = next(
-            (own for own in levels[:-1] if not kind.lacks(own, self._index)), levels[-1]
-        )
-        self._routes = [Route(each) for each in contents.routes if each.needs == self._needs]
-        self._names = frozenset(spec.name for spec in specs)
-        self._direct = not (contents.when or contents.fixed)
-        self.spare_memory: deque[Memory] = deque(maxlen=host.cores())
+        (*better, last), kind = contents.levels, device_class(contents.target)
+        needs = next((own for own in better if not kind.lacks(own, self._index)), last)
+        self._lacks = functools.partial(kind.lacks, needs, self._index)
+        self._unfit = self._lacks() if fallback else None
+        self._on_host = kind.is_host or bool(self._unfit)
+        # On a GPU a pool of streams says who has to wait.
+        self._routing = Routing(contents, needs, 0 if kind.is_host else _NO_LIMIT)
+        self._outputs = contents.program.outputs
+        new_device = functools.partial(kind, self.threads, self._index, True, cuda_graphs)
+        self._programs = Programs(contents, self._routing, new_device)
         self._defaults = {
             spec.name: contents.weights[contents.defaults[spec.name]]
-            for spec in specs
+            for spec in contents.inputs
             if spec.name in contents.defaults
         }
-        self._held: Held = {}
-        self._loaded: list[BaseLoaded] = []
-        self._pools: list[ContextPool] = []
-        self._offers: list[Callable[[Any], Arrays | None]] = []
         self._lock, self._turn = forks.Lock(), forks.Lock()
-        self._earlier_calls = self._fallback_calls = self._guarded_calls = 0
-        self._last = self._routes[0], 0
-        self._engine: Any = None
+        self._engine: EngineFallback | None = None
+        seat = self._engines_seat() if self._unfit else self._programs.seat
+        self._native = NativeModule(self._routing, self._defaults, seat)
+        self._serve: Callable[..., Arrays | None] = _not_started
         forks.tell_of_forks(self)
-        self._unfit = fallback and self._lacks()
-        if self._unfit:
-            if not forks.call(self._fallback().start):
-                raise ModuleFileError(
-                    f"The module cannot run here: {self._unfit}. There is no engine to fall back "
-                    "on: run `pip install onnxruntime`, or optimize the model on this machine."
-                )
-            self._fallback().warn(f"The module cannot run here: {self._unfit}.")
-        elif start:
+        if start:
             self.loaded()
 
     @property
@@ -101,12 +90,12 @@ class RuntimeModule:
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_in_words, self.contents.program.outputs))
+        return tuple(map(_in_words, self._outputs))
 
     @property
     def ranges(self) -> dict[str, tuple[int, int]]:
         """The least and the greatest size of each dimension that has a range."""
-        every = (pair for route in self._routes[::-1] for pair in route.branch.ranges.items())
+        every = (pair for route in self._routing.routes[::-1] for pair in route.ranges.items())
         return {name: (given.low, given.high) for name, given in every}
 
     @property
@@ -116,12 +105,9 @@ class RuntimeModule:
     @property
     def stats(self) -> dict[str, int]:
         """How many calls it has served, and how many of them an engine or a plain program took."""
-        placed = self._earlier_calls + sum(pool.served for pool in self._pools)
-        return {
-            "calls": placed + self._fallback_calls,
-            "fallback_calls": self._fallback_calls,
-            "guarded_calls": self._guarded_calls,
-        }
+        placed, guarded = (0, 0) if self._unfit else native().counts(self._native.address)
+        others = self._engine.calls if self._engine else 0
+        return {"calls": placed + others, "fallback_calls": others, "guarded_calls": guarded}
 
     @property
     def target(self) -> str:
@@ -150,38 +136,22 @@ class RuntimeModule:
                 "module.run takes only the inputs, and gives a dict: module.run(feed). To call it "
                 "as ONNX Runtime's session is called, open the file with collage.InferenceSession."
             )
+        caller = None
         try:
-            if into is not None or cuda_stream is not None:
-                return self._run_as_asked(inputs, {} if into is None else into, cuda_stream)
             try:
-                try:
-                    for offer in self._offers:
-                        if (outputs := offer(inputs)) is not None:
-                            return outputs
-                except GuardFailed:
-                    return self.guarded(inputs, self._run_routed, self._routes[0])
-                return self.guarded(inputs, self._run_routed)
+                if into is None and cuda_stream is None:
+                    if (made := self._serve(inputs)) is not None:
+                        return made
+                caller = self._caller(cuda_stream, into)
+                own = None if caller or into is None else outputs.destinations(into, self._outputs)
+                made = self._call(inputs, own, caller)
             except RangeError as error:
-                cause = str(error)
-            return forks.call(self._run_on_engine, self._less_fixed(inputs), cause)
+                made = forks.call(self._run_on_engine, inputs, str(error), caller)
+            if not into:
+                return made
+            return made | dict(into) if caller else outputs.deliver(made, into)
         except Exception as error:
             _explain(error)
-
-    def run_into(self, inputs: Mapping[str, Any], into: Mapping[str, np.ndarray]) -> Arrays:
-        """As `run`, with the caller's own arrays for some outputs, which kernels write to."""
-        given = [value for value in inputs.values() if isinstance(value, np.ndarray)]
-        apart = {n: a for n, a in into.items() if not any(np.may_share_memory(a, b) for b in given)}
-        try:
-            outputs = self.guarded(
-                inputs, lambda route, own: self.run_placed(route, dict(own), apart, {})
-            )
-        except RangeError:
-            outputs = self.run(inputs)
-        for name, array in into.items():
-            if (made := outputs[name]) is not array:
-                check_fit(name, made.shape, made.dtype, array)
-                array[...] = made
-        return outputs | dict(into)
 
     def warm_up(self, calls: Iterable[Mapping[str, Any]], callers: int = 1) -> None:
         """Make these calls now, so that later ones of their sizes find everything set up.
@@ -190,76 +160,25 @@ class RuntimeModule:
         """
         if isinstance(calls, Mapping) or not isinstance(callers, int) or callers < 1:
             raise InputError("Give a list of calls and 1 or more callers: warm_up([feed], 4).")
-        admitted: dict[Any, list[tuple[Arrays, Sizes]]] = {}
+        admitted: dict[int, list[tuple[Arrays, Sizes]]] = {}
         for inputs in calls:
             self.run(inputs)
-            if not device_class(self.target).is_host:
+            if not self._on_host:
                 with contextlib.suppress(RangeError):  # an engine has run it
-                    route, own = self.routed(inputs)
-                    checked, sizes = self._admit(route, own)
-                    pool = route.pools[route.number(sizes)]
-                    admitted.setdefault(pool, []).append((checked, sizes))
-        for each, own_calls in admitted.items():
-            forks.call(each.warm_up, own_calls, callers)
+                    number, plain, sizes = self._chosen(inputs)
+                    admitted.setdefault(number, []).append((plain, sizes))
+        for number, own in admitted.items():
+            forks.call(self._programs.pools[number].warm_up, own, callers)
 
     def stream(self, last: bool = False) -> Stream:
         """One conversation or recording, which keeps the model's state from call to call.
 
         With `last`, its outputs have only the last position, and the others' may not be computed.
         """
-        specs = {spec.name: spec for spec in self.contents.inputs}
-        return Stream(self, self.contents.kept, specs, last)
-
-    def guarded(
-        self, inputs: Any, serve: Callable[[Route, Any], T], failed: Route | None = None
-    ) -> T:
-        """Serve a call on its first route, after any that has `failed`, whose guards hold."""
-        while True:
-            route, own = self.routed(inputs, failed)
-            try:
-                result = serve(route, own)
-            except GuardFailed:
-                failed = route
-                continue
-            self._guarded_calls += failed is not None
-            return result
-
-    def routed(self, inputs: Any, after: Route | None = None) -> tuple[Route, Any]:
-        """The programs for the branch that a call takes, and those of its inputs that they read."""
-        inputs = self._less_fixed(inputs)
-        if after is not None:
-            for route in self._routes[self._routes.index(after) + 1 :]:
-                if route.takes(inputs):
-                    if not route.pools:
-                        forks.call(self._load_routes, [route])
-                    return route, {name: inputs[name] for name in route.names & inputs.keys()}
-            raise RangeError("The call's values are not such as the module's kernels assume.")
-        if not self.contents.when:
-            return self._routes[0], inputs
-        if not isinstance(inputs, Mapping) or inputs.keys() != self._names:
-            InputChecker(self.contents.inputs, {})(inputs)
-        for route in self._routes:
-            if route.takes(inputs):
-                return route, {name: inputs[name] for name in route.names}
-        placed = "; ".join(
-            choice.describe(name) for r in self._routes for name, choice in r.branch.when.items()
-        )
-        raise RangeError(
-            f"The call takes a branch that was not placed. The module is for: {placed}."
-        )
-
-    def run_placed(self, route: Route, inputs: Arrays, into: Arrays, symbols: Sizes) -> Arrays:
-        """Run with no engine to fall back on, and write outputs to arrays of `into` that fit."""
-        try:
-            if self._unfit:
-                return self.run(inputs)
-            if not self.loaded()[0].concurrent:
-                return self._run_checked(route, inputs)
-            safe = all(each.fork_safe for each in self._loaded)
-            serve = functools.partial(self._serve_into, route, inputs, into, symbols)
-            return serve() if safe else forks.call(serve)
-        except Exception as error:
-            _explain(error)
+        if last and self._routing.no_axes:
+            raise OptionError(self._routing.no_axes)
+        step = functools.partial(self._step, self._routing.axes if last else {})
+        return Stream(self._native, step, list(self._routing.pairs.values()), last)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the module. If that fails, a file already at `path` stays as it was."""
@@ -267,86 +186,71 @@ class RuntimeModule:
 
     def loaded(self) -> list[BaseLoaded]:
         """Its programs, which the first to ask loads."""
-        if not self._pools:
-            forks.call(self._load)
-        return self._loaded
+        if self._serve is _not_started:
+            if not self._unfit:
+                forks.call(self._programs.start, self._lacks())
+            serve, safe = self._native.serve, self._programs.fork_safe and not self._unfit
+            self._serve = serve if safe else functools.partial(forks.call, serve)
+        return list(self._programs.loaded.values())
 
     def instance(self, inputs: Mapping[str, Any] | None = None) -> Context:
-        """A context that has just run these inputs, or else the one that last had some checked.
+        """A context that has just run these inputs, or else that of the program which ran last.
 
         It is for a lone caller that times or inspects the module.
         """
         self.loaded()
-        if inputs is not None:
-            checked, sizes = self._admit(*self.routed(inputs))
-            self._last[0].pools[self._last[1]].first.run(checked, sizes)
-        return self._last[0].pools[self._last[1]].first
+        if inputs is None:
+            pools = self._programs.pools
+            return self._programs.first(max(pools, key=lambda n: pools[n].used_at, default=0))
+        number, plain, sizes = self._chosen(inputs)
+        (context := self._programs.first(number)).run(plain, sizes)
+        return context
 
     def after_fork(self) -> None:
-        """A child keeps the weights' pages. It loads again only what has lost its threads."""
-        forks.abandon(self._engine)
-        self._engine = None
-        if self._pools and all(loaded.survives_fork for loaded in self._loaded):
-            for pool in self._pools:
-                pool.after_fork()
-            return
-        forks.abandon(self._loaded, self._pools, self._held)
-        self._earlier_calls += sum(pool.served for pool in self._pools)
-        self._loaded, self._pools, self._offers = [], [], []
-        for route in self._routes:
-            route.pools, route.offers = [], []
+        if not self._programs.after_fork():
+            native().forget_seats(self._native.address)
+            self._serve = _not_started
 
-    def _lacks(self) -> str | None:
-        return device_class(self.contents.target).lacks(self._needs, self._index)
+    def _step(self, axes: Mapping[str, int], inputs: Mapping[str, Any], stream: int) -> Arrays:
+        try:
+            if caller := self._caller(None, None):
+                caller.kept, caller.last = self._routing.pairs, axes
+            return self._call(inputs, None, caller, stream)
+        except Exception as error:
+            _explain(error)
 
-    def _load(self) -> None:
-        contents = self.contents
-        with self._lock:
-            if self._pools:
-                return
-            if cause := self._lacks():
-                raise ModuleFileError(
-                    f"The module cannot run here: {cause}. Optimize the model on this machine, "
-                    "or load it with fallback=True to run it on an engine."
-                )
-            cases = [route.branch.when for route in self._routes]
-            due = [route for at, route in enumerate(self._routes) if cases[at] not in cases[:at]]
-            used = {name for r in due for program in r.branch.programs for name in program.sources}
-            if not device_class(contents.target).is_host:
-                self._held = {}  # a fork, or a load that failed, has lost that memory
-            for name in () if self._held else contents.weights.keys() - used:
-                contents.weights[name]  # reading it checks it, so that damage shows now
-            self._load_routes(due)
-            self._offers = [] if contents.when else self._routes[0].offers
+    def _call(
+        self, inputs: Any, into: Arrays | None, caller: "Caller | None", stream: int | None = None
+    ) -> Arrays:
+        """For any call but the plainest."""
+        if self._serve is _not_started:
+            self.loaded()
+        inputs = self._less_fixed(inputs)
+        if (made := self._serve(inputs, into, caller, stream)) is None:
+            made = self._serve(self._converted(inputs, caller, stream), into, caller, stream)
+        assert made is not None
+        return made
 
-    def _load_routes(self, routes: list[Route]) -> None:
-        with self._lock:
-            loaded = {
-                route: [self._load_one(route, number) for number in range(len(route.switches) + 1)]
-                for route in routes
-                if not route.pools
-            }
-            pools = {route: list(map(_pool, own)) for route, own in loaded.items()}
-            for route, own in loaded.items():
-                self._loaded += own
-                route.offers = [
-                    pool.offer if each.fork_safe else functools.partial(forks.call, pool.offer)
-                    for each, pool in zip(own, pools[route], strict=True)
-                    if each.concurrent
-                ]
-                route.pools = pools[route]
-            self._pools += [pool for own in pools.values() for pool in own]
+    def _chosen(self, inputs: Any) -> tuple[int, Arrays, Sizes]:
+        """A call's program, its inputs as a context takes them, and its sizes."""
+        plain = self._converted(self._less_fixed(inputs), self._caller(None, None))
+        number, sizes = native().choose(self._native.address, plain)
+        own = {name: Resident.behind(value) for name, value in plain.items()}
+        ranges = self._routing.programs[number][0].ranges
+        return number, self._defaults | own, dict(zip(ranges, sizes, strict=True))
 
-    def _load_one(self, route: Route, number: int) -> BaseLoaded:
-        contents, branch = self.contents, route.branch
-        kind = device_class(contents.target)
-        device = kind(self.threads, self._index, shared=True, cuda_graphs=self._cuda_graphs)
-        if not isinstance(program := branch.programs[number], Program):
-            from collage.runtime.format.version1.loading import VmLoaded
-
-            return VmLoaded(program, contents.weights, device, self._held)
-        admission = route.admission(number, self._defaults)
-        return Loaded(program, contents.weights, device, self._held, admission)
+    def _converted(self, inputs: Any, caller: "Caller | None", stream: int | None = None) -> Arrays:
+        optional = {*self._defaults, *(self._routing.kept_inputs if stream else ())}
+        built_in = self.contents.defaults.keys() - self._defaults.keys()
+        if given := sorted(built_in.intersection(inputs)) if isinstance(inputs, Mapping) else ():
+            with contextlib.suppress(RangeError):  # not every engine checks indices
+                self._chosen({name: inputs[name] for name in inputs.keys() - built_in})
+            raise RangeError(
+                f"Input {given[0]!r} has its default value built into the module. Give it in "
+                "--inputs when optimizing, to keep it an input."
+            )
+        accept = functools.partial(caller.stand_in, self._routing.inspected) if caller else None
+        return converted(inputs, self.contents.inputs, optional, accept)
 
     def _less_fixed(self, inputs: Any) -> Any:
         fixed = self.contents.fixed
@@ -360,109 +264,53 @@ class RuntimeModule:
                 )
         return {name: value for name, value in inputs.items() if name not in fixed}
 
-    def _run_as_asked(self, inputs: Any, into: Any, cuda_stream: Any) -> Arrays:
-        specs = self.contents.program.outputs
-        if not isinstance(inputs, Mapping):
-            InputChecker(self.contents.inputs, {})(inputs)
-        if device_class(self.target).is_host:
+    def _caller(self, cuda_stream: Any, into: Any) -> "Caller | None":
+        """None on a CPU."""
+        if self._on_host:
             if cuda_stream is not None:
                 raise InputError(
                     "cuda_stream is for a GPU, and this module runs on the CPU. Leave it out."
                 )
-            return self.run_into(inputs, destinations(into, specs))
+            return None
         from collage.runtime.cuda.caller import Caller
 
         self.loaded()
         caller = Caller(self._index, cuda_stream)
-        caller.into = destinations(into, specs, caller.accept_output)
-        return forks.call(self._serve_caller, inputs, caller) | dict(into)
+        if into is not None:
+            caller.into = outputs.destinations(into, self._outputs, caller.accept_output)
+            caller.check_apart()
+        return caller
 
-    def _serve_caller(self, inputs: Mapping[str, Any], caller: Any) -> Arrays:
-        def serve(route: Route, own: Any) -> Arrays:
-            checked, sizes = self._admit(route, own, caller.accept)
-            pool: Any = route.pools[route.number(sizes)]
-            return dict(pool.serve(checked, sizes, caller))
-
-        try:
-            return self.guarded(inputs, serve)
-        except RangeError as error:
-            cause = str(error)
-        return self._run_on_engine(self._less_fixed(inputs), cause, caller)
-
-    def _run_routed(self, route: Route, inputs: Any) -> Arrays:
-        for offer in () if self._direct and route is self._routes[0] else route.offers:
-            if (outputs := offer(inputs)) is not None:
-                return outputs
-        return self._run_checked(route, inputs)
-
-    def _run_checked(self, route: Route, inputs: Any) -> Arrays:
-        """For inputs that the executor does not take as they are, and for any on a GPU."""
-        if self._unfit:
-            raise RangeError(f"The module cannot run here: {self._unfit}.")
-        first = self.loaded()[0]
-        if first.concurrent and all(each.fork_safe for each in self._loaded):
-            return self._serve(route, inputs)
-        return forks.call(self._serve, route, inputs)
-
-    def _serve(self, route: Route, inputs: Any) -> Arrays:
-        first = self._loaded[0]
-        with self._turn if first.device.is_host and not first.concurrent else _AT_ONCE:
-            checked, sizes = self._admit(route, inputs)
-            return route.pools[route.number(sizes)].serve(checked, sizes)
-
-    def _serve_into(self, route: Route, inputs: Arrays, into: Arrays, symbols: Sizes) -> Arrays:
-        for pool in route.pools:
-            if (outputs := pool.offer_into(inputs, into, symbols)) is not None:
-                return outputs
-        checked, sizes = self._admit(route, inputs)
-        for spec in (spec for spec in route.specs if not spec.opaque):
-            checked[spec.name] = np.asarray(checked[spec.name], spec.dtype, order="C")
-        outputs = route.pools[route.number(sizes)].offer_into(checked, into, symbols)
-        assert outputs is not None
-        return outputs
-
-    def _admit(
-        self, route: Route, inputs: Any, accept: Callable[[str, Any], Any] | None = None
-    ) -> tuple[Arrays, Sizes]:
-        if self.contents.defaults and isinstance(inputs, Mapping):
-            for name in (self.contents.defaults.keys() - self._defaults.keys()) & inputs.keys():
-                raise RangeError(
-                    f"Input {name!r} has its default value built into the module. Give it in "
-                    "--inputs when optimizing, to keep it an input."
-                )
-            inputs = {**self._defaults, **inputs}
-        checked = route.check(inputs, accept or self._loaded[0].device.accept)
-        sizes = sizes_of(checked, route.specs, route.branch.ranges)
-        self._last = route, route.number(sizes)
-        return checked, sizes
-
-    def _run_on_engine(self, inputs: Mapping[str, Any], cause: str, caller: Any = None) -> Arrays:
+    def _run_on_engine(self, inputs: Any, cause: str, caller: "Caller | None") -> Arrays:
         run = functools.partial(self._fallback().run, cause=cause)
+        if self._on_host:
+            return run(self._less_fixed(inputs))
         with self._turn:
-            outputs: Arrays = (
-                run(inputs)
-                if self._unfit
-                else self.loaded()[0].device.through_host(run, inputs, caller)
-            )
-            self._fallback_calls += 1
-        return outputs
+            return self.loaded()[0].device.through_host(run, self._less_fixed(inputs), caller)
 
-    def _fallback(self) -> Any:
+    def _engines_seat(self) -> Callable[[int], Seat]:
+        """An engine stands in for every program."""
+        engine, cause = self._fallback(), f"The module cannot run here: {self._unfit}."
+        if not forks.call(engine.start):
+            raise ModuleFileError(
+                f"{cause} There is no engine to fall back on: run `pip install onnxruntime`, or "
+                "optimize the model on this machine."
+            )
+        engine.warn(cause)
+        seat: Seat = 0, lambda inputs, *_: engine.run(inputs, cause)
+        return lambda _: seat
+
+    def _fallback(self) -> "EngineFallback":
         from collage.runtime.engine_fallback import EngineFallback
 
         with self._lock:
             if self._engine is None:
                 self._engine = EngineFallback(self.contents, self.target, self.threads, self._index)
-        return self._engine
+            return self._engine
 
 
-def _pool(loaded: BaseLoaded) -> ContextPool:
-    if not loaded.device.is_host:
-        from collage.runtime.cuda.pool import CudaPool
-
-        return CudaPool(loaded.context, loaded.many_streams)
-    most = max(_CONTEXTS_A_CORE * host.cores(), _LEAST_CONTEXTS)
-    return ContextPool(loaded.context, most if loaded.concurrent else 1)
+def _not_started(*_: object) -> None:
+    """In place of the native module's own function, until the programs are loaded."""
 
 
 def _explain(error: Exception) -> NoReturn:

@@ -31,6 +31,25 @@ def destinations(
     return found
 
 
+def deliver(made: Arrays, into: Mapping[str, np.ndarray]) -> Arrays:
+    """Copy those outputs that were not written straight to the caller's arrays."""
+    late = {name: array for name, array in into.items() if made[name] is not array}
+    for name, array in late.items():
+        check_fit(name, made[name].shape, made[name].dtype, array)
+        for other in (other for other in into if other != name):
+            if np.shares_memory(array, into[other]):
+                raise shared_memory(name, other)
+    for name, array in late.items():
+        array[...] = made[name]
+    return made | late
+
+
+def shared_memory(first: str, second: str) -> InputError:
+    return InputError(
+        f"The arrays for the outputs {first!r} and {second!r} share memory. Give each its own."
+    )
+
+
 def check_fit(name: str, shape: Sequence[int], dtype: Any, array: Any) -> None:
     """Raise unless `array` can hold an output of this shape and type."""
     if (tuple(shape), np.dtype(dtype)) != (array.shape, array.dtype):

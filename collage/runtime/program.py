@@ -6,7 +6,6 @@ fixed sizes is simply one with no symbols.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, Self
 
 from collage.runtime.packing import Weight
@@ -15,6 +14,11 @@ from collage.runtime.spec import Size, TensorSpec
 
 LANDING = "collage.landing"
 """The symbol of an instruction that copies a cell's value to a tensor, once its size is known."""
+COPY = "collage.copy"
+"""Of one that copies its first operand to its second, which has as many bytes."""
+READ = "collage.read"
+"""Of one whose result is a size, a tensor's one integer, or a tensor's size along a given axis."""
+BUILT_IN = frozenset([LANDING, COPY, READ])
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,43 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Found:
+    """The result is a symbol's value from here on. Segments that are laid out later can use it."""
+
+    symbol: str
+    most: Size
+    """In terms of the other symbols. A result above it, or below 0, stops the call."""
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Unless the result is above 0, the program goes on at this instruction."""
+
+    target: int
+
+
+Result = Literal["guard"] | Found | Jump | None
+"""What the integer that an instruction returns means. A guard gives 0, or the program stops."""
+
+
+@dataclass(frozen=True)
 class Instruction:
-    """A call of a kernel in the library, of an external, or of `LANDING`."""
+    """A call of a kernel in the library, of an external, or of something `BUILT_IN`."""
 
     symbol: str
     operands: tuple[int, ...]
-    result: Literal["guard"] | None = None
-    """What the integer that it returns means. A guard gives 0, or else the program stops there."""
+    result: Result = None
+    starts: int | None = None
+    """The segment that is laid out before it runs. The first is laid out as a call begins."""
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Instruction":
+        match result := data.get("result"):
+            case {"target": target}:
+                result = Jump(target)
+            case {"symbol": symbol, "most": most}:
+                result = Found(symbol, Formula.from_json(most))
+        return cls(data["symbol"], tuple(data["operands"]), result, data.get("starts"))
 
 
 @dataclass(frozen=True)
@@ -73,11 +107,10 @@ class Block:
 
 @dataclass(frozen=True)
 class Segment:
-    """Instructions whose sizes are all known when the first starts. Its memory is planned then."""
+    """Operands whose sizes become known together. Laying it out again loses its blocks' values."""
 
-    instructions: int
     operands: int
-    """With `instructions`, how many the program has up to its end."""
+    """How many the program has up to its end."""
     blocks: tuple[Block, ...]
     """Lowest first."""
 
@@ -109,8 +142,6 @@ class BaseProgram:
 class Program(BaseProgram):
     """A list of instructions, and all that they call. The first operands are the inputs."""
 
-    executor: bytes
-    """The native library that runs it."""
     symbols: tuple[str, ...]
     operands: tuple[Operand, ...]
     instructions: tuple[Instruction, ...]
@@ -133,15 +164,6 @@ class Program(BaseProgram):
             taken.add(home)
         return owned
 
-    @cached_property
-    def passed_on(self) -> set[tuple[str, str]]:
-        """Each output that is only an input again, with that input."""
-        given = {self.operands[at]: spec.name for at, spec in enumerate(self.inputs)}
-        pairs = zip(self.outputs, (self.operands[at] for at in self.results), strict=True)
-        return {
-            (spec.name, given[own]) for spec, own in pairs if own in given and own.kind == "block"
-        }
-
     @classmethod
     def from_json(cls, data: dict[str, Any], **known: Any) -> "Program":
         def operand(item: dict[str, Any]) -> Operand:
@@ -152,21 +174,12 @@ class Program(BaseProgram):
             blocks = (Block(**block | {"above": tuple(block["above"])}) for block in item["blocks"])
             return replace(Segment(**item), blocks=tuple(blocks))
 
-        listed = data["instructions"]
         return cls(
             symbols=tuple(data["symbols"]),
             operands=tuple(map(operand, data["operands"])),
-            instructions=tuple(
-                Instruction(**i | {"operands": tuple(i["operands"])}) for i in listed
-            ),
+            instructions=tuple(map(Instruction.from_json, data["instructions"])),
             segments=tuple(map(segment, data["segments"])),
             results=tuple(data["results"]),
             in_place=data.get("in_place", {}),
             **known,
         )
-
-
-class Cell:
-    """Holds a value that is no tensor, or whose size is not yet known, as it leaves an engine."""
-
-    value: Any = None

@@ -1,11 +1,11 @@
 """Sizes that vary from call to call, and the range of them that a module was built for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 MOST_FOUND_ELEMENTS = 1 << 28
-"""For a tensor whose size has no stated range, as in executor.cc. Indices have 32 bits."""
+"""For a tensor whose size has no stated range, as in context.cc. Indices have 32 bits."""
 
 Sizes = Mapping[str, int]
 """The value of each symbol, on one call."""
@@ -48,6 +48,13 @@ class Formula:
 
 def evaluate(shape: Sequence[Any], sizes: Sizes) -> tuple[int, ...]:
     return tuple([size if type(size) is int else size.value(sizes) for size in shape])
+
+
+def symbols_in(sizes: Iterable[object]) -> Iterator[str]:
+    for size in dict.fromkeys(sizes):
+        for _, factors in size.terms if isinstance(size, Formula) else ():
+            for factor in factors:
+                yield from [factor] if isinstance(factor, str) else symbols_in(factor[:1])
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ from collage.errors import OptionError
 from collage.runtime import externals
 from collage.runtime.ffi import BUNDLED, library_folder
 from collage.runtime.format import archive
+from collage.runtime.native import build
 
 FORMAT = 1
 _PACKAGE = Path(collage.__file__).parent
 _RUNTIME_HALF = ["__init__.py", "errors.py", "py.typed", "runtime/**/*.py"]
+_RUNTIME_HALF += ["runtime/native/*.cc", "runtime/native/*.h"]  # whose hash names the library
 _RUNTIME_HALF += ["api/__init__.py", "api/module.py", "api/executable.py"]
 _RUNTIME_HALF += ["adapters/__init__.py", "adapters/session/*.py"]
 _MARK, _REQUIREMENTS = Path("collage", "bundle.json"), "requirements.txt"
@@ -33,10 +35,12 @@ def write(module: Path, folder: Path) -> list[str]:
     others = (archive.read(path) for path in folder.glob("*.collage") if path.name != name)
     modules = [contents, *others]
     requirements = sorted({line for each in modules for line in _requirements(each)})
+    native = build.library().name
     with staging(folder) as new:
         archive.write(contents, new / name)  # which checks every weight on the way
         for source in (path for pattern in _RUNTIME_HALF for path in _PACKAGE.glob(pattern)):
             _copy(source, new / "collage" / source.relative_to(_PACKAGE))
+        _copy(build.library(), new / "collage" / (build.BUILT / native).relative_to(_PACKAGE))
         tvm = new / "collage" / BUNDLED.relative_to(_PACKAGE)
         for library in {"libtvm_runtime.so"}.union(*(_TVM_LIBRARIES[m.target] for m in modules)):
             _copy(library_folder() / library, tvm / library)

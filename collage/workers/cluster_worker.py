@@ -21,6 +21,7 @@ from collage.runtime.cuda import api as cuda_api
 from collage.workers.process import Request, Worker, WorkerError
 from collage.workers.scratch import local_worker, scratch
 
+_SOURCES = (".py", ".cc", ".h")
 _LIBRARIES = ("apache-tvm", "mkl", "nvidia-cu", "onednn", "onnxruntime", "openvino", "tensorrt")
 _FOR_LIFE = contextlib.ExitStack()
 
@@ -112,7 +113,7 @@ def _parts(target: str) -> list[str]:
 def _software() -> tuple[tuple[str, str], ...]:
     """The libraries' versions, and a hash of Collage's own runtime half."""
     code = hashlib.sha256()
-    for path in sorted(Path(host.__file__).parent.rglob("*.py")):
+    for path in sorted(p for p in Path(host.__file__).parent.rglob("*") if p.suffix in _SOURCES):
         code.update(path.read_bytes())
     versions = {"collage": code.hexdigest()[:12]}
     for package in importlib.metadata.distributions():

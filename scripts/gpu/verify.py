@@ -12,7 +12,6 @@ import collage
 from collage.errors import CollageError, UnavailableError, first_line
 from collage.runtime.compare import Tolerance, compare
 from collage.runtime.cuda.plans import NO_PLAN, Description
-from collage.runtime.inputs import sizes_of
 from collage.runtime.spec import Arrays
 
 from .results import DECLINED, FAILED, OK
@@ -82,8 +81,8 @@ def _runner(module: collage.Module) -> Callable[[Arrays], Arrays]:
     if contents.graph:
         return module.run
     # One candidate alone has no graph for an engine to run, so its own error must come out.
-    specs, instance = contents.program.inputs, module.instance()
-    return lambda inputs: instance.run(inputs, sizes_of(inputs, specs, contents.ranges))
+    ranges, instance = contents.ranges.items(), module.instance()
+    return lambda call: instance.run(call, {n: call[at.input].shape[at.axis] for n, at in ranges})
 
 
 def check_against(path: Path, model: str, dims: list[str], rtol: float) -> tuple[str, str]:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from collage.errors import InputError
-from collage.runtime.cpu.memory import array_at
 from collage.runtime.externals import onnxruntime as engine
+from collage.runtime.native.arrays import array_at
 
 _BY_NUMBER = "? float32 uint8 int8 uint16 int16 int32 int64 ? bool float16 float64 uint32 uint64"
 """ONNX's element types."""

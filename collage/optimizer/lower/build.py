@@ -14,7 +14,6 @@ from collage.optimizer.lower.program import ProgramWriter
 from collage.optimizer.lower.steps import Lowering, Piece, Port, Step, with_conversions
 from collage.runtime import host
 from collage.runtime.program import Program
-from collage.targets import executor
 from collage.workers import forked
 from collage.workers.process import WorkerError
 
@@ -98,7 +97,7 @@ class Builder:
             writer.add(step)
         symbols = (s.symbol for s in (*(s for each in rivals for s in self._steps[each]), *steps))
         library = self._library(tuple(s for s in dict.fromkeys(symbols) if s in self._objects))
-        return writer.finish(outputs, library, self._executor)
+        return writer.finish(outputs, library)
 
     def objects(self, programs: Iterable[Program]) -> dict[str, bytes]:
         """Their kernels before linking, if they are such as a C library can be made of."""
@@ -107,10 +106,6 @@ class Builder:
             return {}
         symbols = (each.symbol for program in listed for each in program.instructions)
         return {symbol: self._objects[symbol] for symbol in symbols if symbol in self._objects}
-
-    @functools.cached_property
-    def _executor(self) -> bytes:
-        return executor.cached(self._cache)
 
     def _library(self, symbols: tuple[str, ...]) -> bytes:
         if symbols not in self._libraries:

@@ -32,6 +32,7 @@ from collage.optimizer.candidates.offers import Candidate
 from collage.optimizer.lower import callbacks, guards
 from collage.runtime.packing import Weight
 from collage.runtime.program import Buffer
+from collage.runtime.spec import Size
 from collage.targets.base import Target
 
 Port = tuple[str, str]
@@ -79,6 +80,8 @@ class Step:
     symbols: tuple[Symbol, ...] = ()
     """The sizes that a TIR kernel takes, before its tensors."""
     finds: frozenset[Symbol] = frozenset()
+    most: Size | None = None
+    """If a kernel finds a size, and returns it: the greatest that it can be, by the other sizes."""
     roomy: tuple[str, ...] = ()
     """As its variant has it."""
     by_position: bool = False

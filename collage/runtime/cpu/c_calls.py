@@ -1,13 +1,12 @@
 """Calling a C library with no Python in between, and with no compiler at hand.
 
 Python sets a library's objects up once through ctypes, and writes down the calls that each run
-makes. The executor's libraries.cc makes them.
+makes. libraries.cc makes them.
 """
 
 import contextlib
 import ctypes
 import importlib.metadata
-import math
 import os
 import sys
 import weakref
@@ -33,9 +32,6 @@ _CALL = np.dtype(
         ("tensors", "i8", MOST_ARGUMENTS),
         ("values", "i8", MOST_ARGUMENTS),
     ]
-)
-_SIGNATURE = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.c_float, ctypes.c_float, *[ctypes.c_int64] * MOST_ARGUMENTS
 )
 
 
@@ -107,7 +103,7 @@ class CallList(Resources):
 
     survives_fork = True
     entry = "c_calls"
-    """The executor's function that makes them."""
+    """The native function that makes them."""
 
     def __init__(self, on_openmp: bool = True, one_at_a_time: bool = False) -> None:
         super().__init__()
@@ -135,17 +131,6 @@ class CallList(Resources):
             table[:-1] = calls
         return np.array([*(t.ctypes.data for t in tables), self._one_at_a_time], np.int64), tables
 
-    def __call__(self, *arrays: np.ndarray) -> None:
-        """Make the calls from Python, as Relax's VM has to."""
-        self._make(arrays, np.empty(0, np.int64))
-
-    def _make(self, arrays: Sequence[np.ndarray], slots: np.ndarray) -> None:
-        for address, checked, floats, tensors, values in self._lists[0]:
-            pairs = zip(tensors, values, strict=True)
-            numbers = (_decoded(source, value, arrays, slots) for source, value in pairs)
-            if (status := _SIGNATURE(address)(*floats, *numbers)) and checked:
-                raise RuntimeError(f"a library call gave status {status}")
-
 
 def _encoded(item: Whole) -> tuple[int, int]:
     if isinstance(item, Tensor):
@@ -155,18 +140,6 @@ def _encoded(item: Whole) -> tuple[int, int]:
     if isinstance(item, Slot | SlotAddress):
         return _SLOT if isinstance(item, Slot) else _SLOT_ADDRESS, item.index
     return _VALUE, item
-
-
-def _decoded(source: int, value: int, arrays: Sequence[np.ndarray], slots: np.ndarray) -> int:
-    """As `argument` in libraries.cc."""
-    if source == _VALUE:
-        return value
-    if source in (_SLOT, _SLOT_ADDRESS):
-        return int(slots[value] if source == _SLOT else slots[value:].ctypes.data)
-    if source >= 0:
-        return int(arrays[source].ctypes.data)
-    sizes = enumerate(reversed(arrays[_FIRST_EXTENT - source].shape), 1)
-    return math.prod(size or value & 1 for back, size in sizes if value >> back & 1)
 
 
 def open_library(name: str, package: str, versions: Sequence[int]) -> ctypes.CDLL | None:

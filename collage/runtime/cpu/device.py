@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from collage.runtime import host
-from collage.runtime.cpu.memory import ALIGNMENT, allocate, array_at
+from collage.runtime.cpu.memory import ALIGNMENT, allocate
 from collage.runtime.device import Device
 from collage.runtime.ffi import tvm_ffi
+from collage.runtime.native.arrays import array_at
 from collage.runtime.packing import Weight
 
 

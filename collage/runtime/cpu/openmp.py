@@ -17,6 +17,9 @@ _ENTRY_POINTS = (
     "omp_get_thread_num",
     "omp_get_max_threads",
     "omp_set_num_threads",
+    "omp_get_dynamic",
+    "omp_set_dynamic",
+    "omp_in_parallel",
 )
 
 
@@ -46,17 +49,26 @@ def library() -> ctypes.CDLL:
 
 
 def entry_points() -> Any:
-    """As `OpenMp` in the executor's pool.h."""
+    """As `OpenMp` in pool.h."""
     addresses = [ctypes.cast(library()[name], ctypes.c_void_p) for name in _ENTRY_POINTS]
     return (ctypes.c_void_p * len(addresses))(*addresses)
+
+
+def most(threads: int) -> int:
+    """How many of these threads OpenMP's settings let a team have."""
+    own = library()
+    return min(threads, own.omp_get_thread_limit()) if own.omp_get_max_active_levels() else 1
 
 
 @contextlib.contextmanager
 def team(threads: int) -> Iterator[None]:
     """Libraries divide their work by the number of threads that they see while they plan."""
-    callers = library().omp_get_max_threads()
-    library().omp_set_num_threads(threads)
+    own = library()
+    callers, dynamic = own.omp_get_max_threads(), own.omp_get_dynamic()
+    own.omp_set_num_threads(most(threads))
+    own.omp_set_dynamic(0)
     try:
         yield
     finally:
-        library().omp_set_num_threads(callers)
+        own.omp_set_num_threads(callers)
+        own.omp_set_dynamic(dynamic)

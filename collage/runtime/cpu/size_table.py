@@ -1,7 +1,7 @@
 """Calling a C library that has to be set up for each size, with Python only on a size's first call.
 
 A group has one list of calls for all sizes. What differs, such as the handle of a kernel, is in
-*slots*: a row of numbers for each size. The executor's libraries.cc finds the row, and asks Python
+*slots*: a row of numbers for each size. libraries.cc finds the row, and asks Python
 to write one if there is none.
 """
 
@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from collage.runtime.cpu.c_calls import CallList
-from collage.runtime.cpu.memory import allocate
 from collage.runtime.sizes import Sizes
 
 MOST_SLOTS = 256  # as in libraries.cc
@@ -52,7 +51,7 @@ class SizeTable:
         """As `SizeTable` in libraries.cc."""
 
     def __call__(self, at: int) -> None:
-        """Write a row for the sizes that the executor has put in its key. No other call uses it."""
+        """Write a row for the sizes that a call has put in its key. No other call uses it."""
         self._owners.pop(at, None)
         row = self.make(dict(zip(self.symbols, self._keys[at].tolist(), strict=True)))
         self._rows[at] = (1, *row.slots) if row else 0
@@ -75,10 +74,3 @@ class CallsBySize(CallList):
         fill = ctypes.c_void_p.from_buffer(ctypes.py_object(self._table)).value
         own = self._table.head.ctypes.data, symbols.ctypes.data, fill
         return np.array([*head, *own], np.int64), [*tables, symbols]
-
-    def __call__(self, *arrays: np.ndarray) -> None:
-        if row := self._table.make({name: self._sizes[name] for name in self._table.symbols}):
-            slots = np.array(row.slots, np.int64)
-            scratches = [allocate(max(size, 1)) for size in row.slots[: self._table.scratches]]
-            slots[: len(scratches)] = [scratch.ctypes.data for scratch in scratches]
-            self._make(arrays, slots)

@@ -1,16 +1,19 @@
 """What a caller brings to a call on a GPU: its stream, and arrays that are there already."""
 
 import ctypes
+import itertools
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from collage.errors import DeviceError, InputError
 from collage.runtime.cuda.api import cudart, selected
-from collage.runtime.cuda.memory import DEFAULT_STREAM, DLPACK_CUDA, TO_HOST, Memory
+from collage.runtime.cuda.memory import DEFAULT_STREAM, DLPACK_CUDA, TO_HOST, Memory, span
 from collage.runtime.ffi import tvm_ffi
+from collage.runtime.native.arrays import Resident
+from collage.runtime.outputs import shared_memory
 from collage.runtime.spec import Arrays
 
 _PER_THREAD_STREAM = 2
@@ -27,6 +30,10 @@ class Caller:
         """The stream that it gave, which then waits for the call in its place."""
         self.into: Arrays = {}
         """Its own array for some outputs: NumPy's, or a `DeviceArray`."""
+        self.kept: Mapping[str, str] = {}
+        """The outputs that stay on the GPU as a stream's state, each with its input."""
+        self.last: Mapping[str, int] = {}
+        """The outputs of which only the last position is wanted, each with that axis."""
 
     @property
     def key(self) -> Hashable:
@@ -42,40 +49,66 @@ class Caller:
             return None
         with selected(self.index):
             stream = self.stream or thread_memory(self.index).stream
-            return DeviceArray(f"{role} {name!r}", value, self.index, stream)
+            return DeviceArray.of(f"{role} {name!r}", value, self.index, stream)
 
     def accept_output(self, name: str, value: Any) -> "DeviceArray | None":
         return self.accept(name, value, "The tensor for output")
 
+    def stand_in(self, inspected: Set[str], name: str, value: object) -> Resident | None:
+        array = self.accept(name, value)
+        return None if array is None else array.stand_in(name in inspected)
+
+    def check_apart(self) -> None:
+        """Raise if two of the arrays in `into` share memory."""
+        for (name, a), (other, b) in itertools.combinations(self.into.items(), 2):
+            if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+                (start, size), (later, length) = sorted([span(a.tensor), span(b.tensor)])
+                if length and later < start + size:
+                    raise shared_memory(name, other)
+            elif isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b):
+                raise shared_memory(name, other)
+
 
 class DeviceArray:
-    """A caller's array that is on the GPU already. It is ready in the order of `stream`."""
+    """An array that is on the GPU already. It is ready in the order of `stream`, or else now."""
 
-    def __init__(self, label: str, value: Any, index: int, stream: int) -> None:
+    def __init__(self, tensor: tvm_ffi.Tensor, index: int, stream: int | None = None) -> None:
+        self.tensor, self.stream, self._index = tensor, stream, index
+        self.shape, self.dtype = tuple(tensor.shape), np.dtype(str(tensor.dtype))
+
+    @classmethod
+    def of(cls, label: str, value: Any, index: int, stream: int) -> "DeviceArray":
+        """A caller's own."""
         if (ordinal := value.__dlpack_device__()[1]) != index:
             raise InputError(
                 f"{label} is on GPU {ordinal}, and the module is on GPU {index}. "
                 f"Move it there, or load the module with device={ordinal}."
             )
         # Given a stream, its owner makes that wait for whatever is still using the array.
-        self.tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=stream))
-        if not self.tensor.is_contiguous():
+        tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=stream))
+        if not tensor.is_contiguous():
             raise InputError(f"{label} is a strided view on the GPU. Pass a contiguous copy of it.")
-        self.shape, self.stream, self._index = tuple(self.tensor.shape), stream, index
         try:
-            self.dtype = np.dtype(str(self.tensor.dtype))
+            return cls(tensor, index, stream)
         except TypeError:
             raise InputError(
-                f"{label} is {self.tensor.dtype}. Convert it to the model's own type."
+                f"{label} is {tensor.dtype}. Convert it to the model's own type."
             ) from None
+
+    def stand_in(self, with_values: bool) -> Resident:
+        """What the native module gets in its place."""
+        return (
+            Resident.copied(self) if with_values else Resident.blank(self, self.shape, self.dtype)
+        )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         api, array = cudart(), np.empty(self.shape, self.dtype)
         if size := array.nbytes:
             with selected(self._index):
                 source = self.tensor.data_ptr()
-                api.cudaMemcpyAsync(array.ctypes.data, source, size, TO_HOST, self.stream)
-                api.cudaStreamSynchronize(self.stream)
+                stream = self.stream or thread_memory(self._index).stream
+                api.cudaMemcpyAsync(array.ctypes.data, source, size, TO_HOST, stream)
+                api.cudaStreamSynchronize(stream)
         return array
 
 

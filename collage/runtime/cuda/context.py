@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from collage.runtime import Cell
 from collage.runtime.context import Action, Context, Stopwatch
 from collage.runtime.cuda.caller import Caller
 from collage.runtime.cuda.device import CudaDevice
@@ -17,8 +18,8 @@ from collage.runtime.cuda.plans import Recent
 from collage.runtime.cuda.profile import EventStopwatch
 from collage.runtime.cuda.replay import Replay
 from collage.runtime.device import Device
-from collage.runtime.executor.frame import Frame
-from collage.runtime.program import BaseProgram, Cell
+from collage.runtime.native.frame import Frame
+from collage.runtime.program import BaseProgram
 from collage.runtime.sizes import Sizes, evaluate
 from collage.runtime.spec import Arrays
 

@@ -110,9 +110,6 @@ class CudaDevice(Device):
     def view(self, address: int, shape: tuple[int, ...], dtype: str) -> Any:
         return self.memory.tensor(address, shape, dtype)
 
-    def accept(self, name: str, value: Any) -> Any:
-        return Caller(self.index).accept(name, value)
-
     def through_host(
         self, run: Callable[[Any], Arrays], inputs: Mapping[str, Any], caller: Any = None
     ) -> Arrays:

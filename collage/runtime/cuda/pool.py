@@ -2,24 +2,26 @@
 
 import contextlib
 import threading
+import time
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any
 
 from collage.errors import CollageError, DeviceError, first_line
 from collage.runtime.context import Context
 from collage.runtime.cuda import recording
-from collage.runtime.cuda.caller import Caller
+from collage.runtime.cuda.caller import Caller, DeviceArray
 from collage.runtime.cuda.context import CudaContext
-from collage.runtime.pool import ContextPool
+from collage.runtime.ffi import tvm_ffi
+from collage.runtime.native.arrays import Resident
 from collage.runtime.sizes import Sizes
 from collage.runtime.spec import Arrays
 
 MOST_STREAMS = 8
 
 
-class CudaPool(ContextPool):
+class CudaPool:
     """A caller gets the context that it had before, or else an idle one, or else a new one.
 
     A context that is free may not be idle, since a caller with a stream does not wait for its call.
@@ -27,9 +29,11 @@ class CudaPool(ContextPool):
 
     def __init__(self, make: Callable[[], Context], shared: bool) -> None:
         """Unless the program can be `shared` among streams, callers take turns."""
+        self._make, self._made, self._most = make, 1, MOST_STREAMS if shared else 1
         with recording.invited():
-            super().__init__(make, MOST_STREAMS if shared else 1)
+            self.first = make()
         assert isinstance(self.first, CudaContext)
+        self.used_at = 0.0
         self._index = self.first.device.index
         self._unused: dict[CudaContext, Hashable] = {self.first: None}
         """The free contexts, the longest free first, each with the key of its last caller."""
@@ -37,20 +41,29 @@ class CudaPool(ContextPool):
         self._warming = threading.Lock()
         weakref.finalize(self, _finish, self._unused).atexit = False
 
-    def serve(
-        self, inputs: Mapping[str, Any], sizes: Sizes, caller: Caller | None = None
+    def run(
+        self,
+        ranges: Sequence[str],
+        inspected: Set[str],
+        inputs: Arrays,
+        sizes: Sequence[int],
+        caller: Any,
     ) -> Arrays:
-        caller = caller or Caller(self._index)
+        """A runner, once it has the names of the ranges, and of the inputs that are inspected."""
+        caller, self.used_at = caller or Caller(self._index), time.monotonic()
         while (context := self._borrow(caller.key) or self._grow()) is None:
             pass
-        outputs = None
         try:
-            outputs = context.serve(inputs, sizes, caller)
+            own = {name: Resident.behind(value) for name, value in inputs.items()}
+            outputs = context.serve(own, dict(zip(ranges, sizes, strict=True)), caller)
         finally:
             with self._changed:
-                self.served += outputs is not None
                 self._unused[context] = caller.key
                 self._changed.notify_all()
+        for output, name in caller.kept.items():
+            if isinstance(outputs[output], tvm_ffi.Tensor):
+                kept = DeviceArray(outputs[output], self._index)
+                outputs[output] = kept.stand_in(name in inspected)
         return outputs
 
     def warm_up(self, calls: Sequence[tuple[Arrays, Sizes]], callers: int) -> None:

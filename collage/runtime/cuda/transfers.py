@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -57,7 +58,7 @@ class Transfers:
     def call(self, caller: Caller, inputs: Mapping[str, Any]) -> Iterator[bool]:
         """Put a call in order after the caller's own work. Says if outputs stay on the GPU."""
         arrays = (*inputs.values(), *caller.into.values())
-        streams = {x.stream for x in arrays if isinstance(x, DeviceArray)}
+        streams = {x.stream for x in arrays if isinstance(x, DeviceArray) and x.stream}
         streams |= {caller.stream} if caller.stream else set()
         for stream in streams:
             self._memory.order(stream, self._memory.stream)
@@ -88,7 +89,8 @@ class Transfers:
 
         It waits for the GPU unless the caller's stream can do that: the host needs nothing.
         """
-        memory, outputs = self._memory, self._places(results, caller, on_device)
+        last = {n: self._last(results[n], axis) for n, axis in caller.last.items()}
+        memory, outputs = self._memory, self._places(results := results | last, caller, on_device)
         for name, place in outputs.items():
             if not isinstance(place, np.ndarray):
                 memory.copy(place.data_ptr(), *span(results[name]), ON_DEVICE)
@@ -117,6 +119,23 @@ class Transfers:
         self._memory.wait()
         return results | outputs
 
+    def _last(self, tensor: Any, axis: int) -> Any:
+        """Its last position along an axis."""
+        shape, dtype, (address, size) = tuple(tensor.shape), str(tensor.dtype), span(tensor)
+        if not size:
+            return tensor
+        rows = math.prod(shape[:axis])
+        pitch, shape = size // rows, (*shape[:axis], 1, *shape[axis + 1 :])
+        width = pitch // tensor.shape[axis]
+        if rows == 1:
+            return self._memory.tensor(address + pitch - width, shape, dtype)
+        cut = self._pool.take(shape, dtype, None)[0]
+        source = address + pitch - width, pitch
+        self._memory.api.cudaMemcpy2DAsync(
+            cut.data_ptr(), width, *source, width, rows, ON_DEVICE, self._memory.stream
+        )
+        return cut
+
     def _places(self, results: Arrays, caller: Caller, on_device: bool) -> Arrays:
         """Where each result goes: a NumPy array, or a tensor on the GPU."""
         places, reused = {}, False
@@ -125,9 +144,9 @@ class Transfers:
             if (given := caller.into.get(name)) is not None:
                 check_fit(name, shape, dtype, given)
                 places[name] = given.tensor if isinstance(given, DeviceArray) else given
-            elif on_device:
+            elif on_device or name in caller.kept:
                 places[name], used = self._pool.take(shape, dtype, caller.key)
-                reused |= used
+                reused |= used and on_device
             else:
                 places[name] = np.empty(shape, dtype)
         if reused and not caller.stream:  # a framework drops a tensor before its kernels read it

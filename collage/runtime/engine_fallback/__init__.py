@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from collage.errors import CollageError, InputError, RangeError, first_line
+from collage.runtime import forks
 from collage.runtime.engine_fallback import engines
 from collage.runtime.externals.region import Region
 from collage.runtime.format.archive import Contents
-from collage.runtime.inputs import InputChecker
+from collage.runtime.inputs import converted
 from collage.runtime.spec import Arrays, TensorSpec, format_shape
 
 
@@ -23,7 +24,13 @@ class EngineFallback:
         self._declared = Region.from_blob(contents.graph).inputs
         self._engine: tuple[str, engines.Runner] | None = None
         self._defaults: Arrays = {}
-        self._warned = False
+        self._warned, self._turn = False, forks.Lock()
+        self.calls = 0
+        forks.tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        forks.abandon(self._engine)
+        self._engine = None
 
     def start(self) -> bool:
         """Whether there is such an engine."""
@@ -40,12 +47,17 @@ class EngineFallback:
             )
 
     def run(self, inputs: Mapping[str, Any], cause: str) -> Arrays:
+        """Calls take turns. The native module has checked their indices."""
+        with self._turn:
+            outputs = self._run(inputs, cause)
+            self.calls += 1
+        return outputs
+
+    def _run(self, inputs: Mapping[str, Any], cause: str) -> Arrays:
         if (defaults := self._contents.defaults) and isinstance(inputs, Mapping):
             inputs = {**{name: self._default(name) for name in defaults.keys() - inputs}, **inputs}
         specs = [_as_given(spec, inputs) for spec in self._declared]
-        checked = InputChecker(specs, {} if self._contents.when else self._contents.limits)(inputs)
-        for spec in (spec for spec in specs if not spec.opaque):  # engines want them plain
-            checked[spec.name] = np.asarray(checked[spec.name], spec.dtype, "C")
+        checked = converted(inputs, specs)
         if not self.start():
             raise RangeError(f"{cause} Or an engine can run it: {engines.FIXES[self._target]}")
         assert self._engine is not None

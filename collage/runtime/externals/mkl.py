@@ -52,18 +52,18 @@ def product(spec: dict[str, Any], weights: Weights, device: Device) -> CallList:
 
     Each size is a number or an `Extent`.
     """
-    mkl, calls = library(), CallList()
+    mkl, calls, threads = library(), CallList(), openmp.most(device.threads)
     m, n, k, batch = (spec[key] for key in ("m", "n", "k", "batch"))
     left, right = (_TRANSPOSED if flag else _AS_IS for flag in spec["transposed"])
     steps = (m if left == _TRANSPOSED else k), (k if right == _TRANSPOSED else n), n
     left_step, right_step, step = map(_positive, steps)
     a, result = Tensor(0), Tensor(spec["arguments"])
-    calls.add(mkl.MKL_Set_Num_Threads_Local, ByTeam(device.threads, 1))
+    calls.add(mkl.MKL_Set_Num_Threads_Local, ByTeam(threads, 1))
     if spec["packed"]:
         source = np.ascontiguousarray(next(weights))
-        callers = mkl.MKL_Set_Num_Threads_Local(device.threads)
+        callers = mkl.MKL_Set_Num_Threads_Local(threads)
         shape = spec["typical_m"], n, k  # what it packs serves any number of rows
-        with openmp.team(device.threads):
+        with openmp.team(threads):
             packed = calls.memory(mkl.cblas_sgemm_pack_get_size(_RIGHT, *shape), weights_of=device)
             addresses = ctypes.c_void_p(source.ctypes.data), right_step, ctypes.c_void_p(packed)
             mkl.cblas_sgemm_pack(_ROW_MAJOR, _RIGHT, right, *shape, ctypes.c_float(1), *addresses)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from collage.errors import RangeError, UnavailableError
-from collage.runtime import narrow
+from collage.runtime import Cell, narrow
 from collage.runtime.device import Device
 from collage.runtime.externals import Weights
 from collage.runtime.externals.region import Region, size_inputs, size_name
-from collage.runtime.program import Cell
 from collage.runtime.spec import Arrays
 
 OWN = "for_collage"

@@ -1,5 +1,6 @@
 """The `.collage` file: a zip with a versioned manifest, checksums, and no pickle."""
 
+import functools
 import gzip
 import hashlib
 import json
@@ -13,17 +14,15 @@ import numpy as np
 
 from collage.errors import first_line
 from collage.runtime.files import replacing
-from collage.runtime.format.members import MANIFEST, File, StoredObjects, StoredWeights
-from collage.runtime.format.version1.program import VmProgram
+from collage.runtime.format.members import FORMAT, MANIFEST, File, StoredObjects, StoredWeights
+from collage.runtime.legacy import reading as legacy
+from collage.runtime.legacy.program import VmProgram
 from collage.runtime.packing import Weight, product
 from collage.runtime.program import External, Program
 from collage.runtime.sizes import Bounds, Formula
 from collage.runtime.spec import TensorSpec
 from collage.runtime.state import by_their_names
 
-_PROGRAMS: dict[int, tuple[Any, str]] = {1: (VmProgram, "bytecode")}
-_PROGRAMS |= dict.fromkeys((3, 2), (Program, "executor"))
-"""Each version's kind of program, and the code that runs it, which is a member like its kernels."""
 _WORTH_COMPARING = 1 << 20  # bytes
 
 
@@ -175,10 +174,10 @@ class Contents:
 
 
 def write(contents: Contents, path: Path) -> None:
-    """In the version that its programs are of, so a module that was loaded keeps its format."""
+    """In today's format, unless its programs cannot be."""
     checksums: dict[str, str] = {}
     members: dict[str, str] = {}
-    version = next(n for n, (kind, _) in _PROGRAMS.items() if isinstance(contents.program, kind))
+    version = legacy.version_of(contents.program) or FORMAT
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
 
         def add(name: str, data: Any, shared: bool = False) -> str:
@@ -193,7 +192,7 @@ def write(contents: Contents, path: Path) -> None:
         programs = list(map(asdict, contents.every_program))
         for number, program in enumerate(programs):
             program.pop("replays", None)
-            for part in (_PROGRAMS[version][1], "library"):
+            for part in [key for key, value in program.items() if isinstance(value, bytes)]:
                 program[part] = add(f"programs/{number}/{part}", program[part])
             for index, external in enumerate(program["externals"]):
                 external["blob"] = add(f"programs/{number}/blobs/{index}", external["blob"])
@@ -315,10 +314,11 @@ def _read_branch(data: dict[str, Any], programs: Iterator[Any]) -> Branch:
 
 
 def _read_program(file: File, data: dict[str, Any]) -> Any:
-    kind, code = _PROGRAMS[file.manifest["format"]]
-    return kind.from_json(
+    version = file.manifest["format"]
+    older = functools.partial(legacy.program, version, member=file.member)
+    return (Program.from_json if version == FORMAT else older)(
         data,
-        **{part: file.member(data[part]) for part in (code, "library")},
+        library=file.member(data["library"]),
         inputs=tuple(map(TensorSpec.from_json, data["inputs"])),
         outputs=tuple(map(TensorSpec.from_json, data["outputs"])),
         weights=tuple(map(Weight.from_json, data["weights"])),

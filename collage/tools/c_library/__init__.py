@@ -13,15 +13,16 @@ from collage.optimizer.frontend.samples.stored import typical_call
 from collage.runtime.format import archive
 from collage.runtime.inputs import read_npz
 from collage.runtime.module import RuntimeModule
+from collage.runtime.native import build
+from collage.runtime.native.arrays import type_number
 from collage.runtime.program import Program
 from collage.runtime.spec import Arrays
-from collage.targets import executor, toolchain
+from collage.targets import toolchain
 from collage.tools.bundle import staging
 from collage.tools.c_library import tables
 
 _FOLDER = Path(__file__).parent
-_SOURCES = ("library.h", "tables.h", "loading.cc", "calls.cc", "streams.cc")
-_OF_THE_EXECUTOR = ("executor.cc", "memory.cc", "pool.cc")
+_SOURCES = ("tables.h", "weights.h", "library.cc")
 _MARK = "# Written by collage bundle."
 _SAME = 1e-4
 
@@ -56,7 +57,7 @@ def write(module: Path, folder: Path, inputs: Path | None = None) -> str:
 
 def _identifier(stem: str) -> str:
     name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_")
-    # With a prefix, it is also no system library's name, and does not hide the executor's own.
+    # With a prefix, it is also no system library's name, and does not hide the native module's own.
     return (
         name
         if name[:1].isalpha() and len(name) > 2 and name != "collage"
@@ -109,10 +110,10 @@ def _library(contents: archive.Contents, name: str, folder: Path) -> bytes:
     objects = [folder / f"{symbol}.o" for symbol in map(str, range(len(contents.objects)))]
     for path, code in zip(objects, contents.objects.values(), strict=True):
         path.write_bytes(code)
-    sources = [*sorted(folder.glob("*.cc")), *(executor.FOLDER / file for file in _OF_THE_EXECUTOR)]
+    sources = [*sorted(folder.glob("*.cc")), *build.CORE]
     # Its threads outlive a dlclose, so it is never unloaded.
     linking = f"-Wl,--version-script={folder / 'exports'},-soname,lib{name}.so,-z,defs,-z,nodelete"
-    flags = [f"-I{executor.FOLDER}", "-pthread", "-fno-exceptions", "-fno-rtti", linking]
+    flags = [f"-iquote{build.FOLDER}", *build.FLAGS, linking]
     return toolchain.library_of(sources, *map(str, objects), *flags)
 
 
@@ -137,6 +138,6 @@ def _write_call(file: IO[bytes], contents: archive.Contents, call: Arrays) -> No
         head = (
             [0, 0, 0]
             if array is None
-            else [tables.type_number(array.dtype), array.ndim, array.nbytes, *array.shape]
+            else [type_number(array.dtype.name), array.ndim, array.nbytes, *array.shape]
         )
         file.write(np.array(head, np.int64).tobytes() + (b"" if array is None else array.tobytes()))

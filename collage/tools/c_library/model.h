@@ -61,21 +61,23 @@ const collage_port* MODEL_outputs(int* count);
 int MODEL_load(const char* weights, int threads, MODEL_model** model);
 /* After its contexts and streams. */
 void MODEL_free(MODEL_model* model);
+/* How many threads a call uses, within this process's affinity and its control group's quota. */
+int MODEL_threads(const MODEL_model* model);
 /* How many runs and steps it has served, and how many of them failed a guard and took the plain path. */
 int64_t MODEL_calls(const MODEL_model* model);
 int64_t MODEL_guarded_calls(const MODEL_model* model);
 
-/* A context is the working memory for one caller. */
+/* A context holds one caller's outputs. */
 int MODEL_new_context(const MODEL_model* model, MODEL_context** context);
 void MODEL_free_context(MODEL_context* context);
-/* The outputs point into the context or into the inputs, and last until the context's next call. */
+/* The outputs point into the context, and last until its next call. They may be that call's inputs. */
 int MODEL_run(MODEL_context* context, const collage_array* inputs, int input_count, collage_array* outputs, int output_count);
 
-/* A stream is one conversation or recording. With `last`, only the last position's logits are made,
- * where the model allows that: their shape says so. */
+/* A stream is one conversation or recording. With `last`, outputs have only their last position. */
 int MODEL_new_stream(const MODEL_model* model, int last, MODEL_stream** stream);
 void MODEL_free_stream(MODEL_stream* stream);
-/* As a run, but state is left out of the inputs and the outputs. A step that fails changes nothing. */
+/* As a run, but state is left out of the outputs, and of the inputs unless it is to replace the
+ * stream's own. A step that fails changes nothing. */
 int MODEL_step(MODEL_stream* stream, const collage_array* inputs, int input_count, collage_array* outputs, int output_count);
 void MODEL_reset(MODEL_stream* stream);
 

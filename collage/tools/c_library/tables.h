@@ -1,7 +1,7 @@
 // What c_library/tables.py writes about a module.
 #pragma once
 
-#include "executor.h"
+#include "abi.h"
 #include "model.h"
 
 namespace collage {
@@ -22,48 +22,37 @@ struct Feature {
   unsigned saved;  // the registers that the system must save, as bits of XCR0
 };
 
-struct Choice {
-  int input, others;
-  Span<int64_t> values;
+// A part of the file of weights.
+struct Weight {
+  int64_t offset, bytes;
+  uint32_t checksum;
 };
 
-struct State {
-  int input, output;
+struct Code {
+  const int64_t* table;
+  Span<int> weights;
+  Span<Entry> kernels;  // for each instruction
+  bool is_reserve;
 };
 
-// A cache that a program keeps in place.
-struct Room {
-  int state, symbol;
-  int64_t rows;
-};
-
-struct Program {
-  int level;
-  const char* ranges;
-  Span<int64_t> table, weights;  // the offset of each weight in the file
-  Span<TVMFFISafeCallType> kernels;
-  Span<int> inputs;  // which of the model's each of its own is
-  Span<Choice> when;
-  Span<Room> rooms;
-  int last;  // the symbol that asks for only the last position, or -1
+struct Level {
+  Span<Feature> needs;
+  const int64_t* table;
+  Span<Code> programs;
 };
 
 struct Default {
-  int input;
-  int64_t offset;
+  int input, weight;
   Span<int64_t> shape;
 };
 
 struct Tables {
   int64_t weight_bytes;
-  uint32_t checksum;
   int threads;
-  int uses_cache;  // the input that says whether there is a past, or -1
   Span<collage_port> inputs, outputs;
+  Span<Weight> weights;
   Span<Default> defaults;
-  Span<State> states;
-  Span<Span<Feature>> levels;  // the best first
-  Span<Program> programs;
+  Span<Level> levels;  // the best first
 };
 
 extern const Tables kTables;

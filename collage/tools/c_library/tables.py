@@ -5,17 +5,15 @@ from collections.abc import Iterable
 from typing import IO, Any
 
 import numpy as np
-from onnx import helper
 
-from collage.runtime import state
 from collage.runtime.cpu.device import CpuDevice
 from collage.runtime.cpu.memory import ALIGNMENT
-from collage.runtime.executor.table import Table
 from collage.runtime.format.archive import Branch, Contents
+from collage.runtime.native.arrays import type_number
+from collage.runtime.native.table import Table
 from collage.runtime.packing import Weight
-from collage.runtime.program import Program
-from collage.runtime.route import Route
-from collage.runtime.sizes import Bounds
+from collage.runtime.program import BUILT_IN, BaseProgram, Program
+from collage.runtime.routing import Routing
 from collage.runtime.spec import TensorSpec
 
 _AVX, _AVX512 = 0x6, 0xE6
@@ -39,10 +37,6 @@ _FEATURES = {
 """By Linux's names, as `Feature` has them."""
 
 
-def type_number(dtype: Any) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-
-
 def source(contents: Contents, weights: IO[bytes]) -> str:
     """Writes the packed weights too."""
     return _Writer(contents, weights).source()
@@ -59,100 +53,59 @@ def _item(*fields: object) -> str:
 
 class _Writer:
     def __init__(self, contents: Contents, weights: IO[bytes]) -> None:
-        self._contents, self._file, self._checksum = contents, weights, 0
-        self._offsets: dict[Weight, int] = {}
-        self._lines = ['#include "tables.h"']
-        self._inputs = {spec.name: number for number, spec in enumerate(contents.inputs)}
-        self._outputs = {s.name: number for number, s in enumerate(contents.program.outputs)}
-        self._pairs = contents.kept
+        self._contents, self._file = contents, weights
+        self._numbered: dict[Weight, int] = {}
+        self._weights: list[str] = []
+        self._arrays: list[str] = []
 
     def source(self) -> str:
-        contents, levels = self._contents, self._contents.levels
-        programs = [
-            self._program(branch, number, levels.index(branch.needs))
-            for branch in contents.routes
-            for number in range(len(branch.programs))
-        ]
+        contents = self._contents
+        levels, pairs = list(map(self._level, contents.levels)), contents.kept
         defaults = [
             _item(
-                self._inputs[name],
-                self._offset(Weight(own, a.shape, a.dtype.name)),
-                self._numbers(a.shape),
+                at, self._weight(Weight(own, a.shape, a.dtype.name)), self._span("int64_t", a.shape)
             )
-            for name, own in contents.defaults.items()
-            if name in self._inputs
+            for at, spec in enumerate(contents.inputs)
+            if (own := contents.defaults.get(spec.name)) is not None
             for a in [contents.weights[own]]
         ]
-        features = (
-            self._span("Feature", (_item(_text(flag), *_FEATURES[flag]) for flag in needs["flags"]))
-            for needs in levels
-        )
-        states = (
-            _item(self._inputs[name], self._outputs[out]) for out, name in self._pairs.items()
-        )
-        flag = next(
-            (s for s in contents.inputs if s.name == state.USES_CACHE and s.dtype == "bool"), None
-        )
         every = [spec for branch in contents.every_branch for spec in branch.program.inputs]
+        inputs = [self._port(spec, every, pairs.values()) for spec in contents.inputs]
+        outputs = [self._port(spec, [], pairs) for spec in contents.program.outputs]
         tables = _item(
             self._file.tell(),
-            self._checksum,
             contents.threads,
-            self._inputs[flag.name] if flag else -1,
-            self._span(
-                "collage_port",
-                (self._port(s, every, self._pairs.values()) for s in contents.inputs),
-            ),
-            self._span(
-                "collage_port", (self._port(s, [], self._pairs) for s in contents.program.outputs)
-            ),
+            self._span("collage_port", inputs),
+            self._span("collage_port", outputs),
+            self._span("Weight", self._weights),
             self._span("Default", defaults),
-            self._span("State", states),
-            self._span("Span<Feature>", list(features)),
-            self._span("Program", programs),
+            self._span("Level", levels),
         )
-        kernels = sorted(contents.objects)
-        declared = (
-            f'extern "C" int __tvm_ffi_{k}(void*, const TVMFFIAny*, int32_t, TVMFFIAny*);'
-            for k in kernels
+        kernels = (
+            f'extern "C" int __tvm_ffi_{symbol}(void*, const Argument*, int32_t, Argument*);'
+            for symbol in sorted(contents.objects)
         )
-        head, *arrays = self._lines
-        return "\n".join(
-            [
-                head,
-                *declared,
-                "namespace collage {",
-                *arrays,
-                f"const Tables kTables{tables};",
-                "}\n",
-            ]
-        )
+        lines = *kernels, *self._arrays, f"const Tables kTables{tables};"
+        return "\n".join(['#include "tables.h"', "namespace collage {", *lines, "}\n"])
 
-    def _program(self, branch: Branch, number: int, level: int) -> str:
-        program = branch.programs[number]
+    def _level(self, needs: dict[str, Any]) -> str:
+        routing = Routing(self._contents, needs)
+        features = (_item(_text(flag), *_FEATURES[flag]) for flag in needs["flags"])
+        programs = [self._program(routing, *pair) for pair in routing.programs]
+        table = self._array("int64_t", _numbers(routing.numbers.tolist()))
+        return _item(self._span("Feature", features), table, self._span("Code", programs))
+
+    def _program(self, routing: Routing, route: Branch, program: BaseProgram) -> str:
         assert isinstance(program, Program)
-        table = Table(program, Route(branch).admission(number, {}), CpuDevice(1, shared=True))
-        when = (
-            _item(self._inputs[name], int(choice.others), self._numbers(choice.values))
-            for name, choice in branch.when.items()
-        )
-        rooms = (
-            _item(at, table.symbols[state.room(name)], program.in_place[name])
-            for at, name in enumerate(self._pairs.values())
-            if name in program.in_place
-        )
+        table = Table(program, CpuDevice(1, shared=True), 1, routing.symbols(route))
+        symbols = (each.symbol for each in program.instructions)
         return _item(
-            level,
-            _text(_described(branch.ranges)),
-            self._numbers(table.numbers.tolist()),
-            self._numbers(map(self._offset, program.weights)),
+            self._array("int64_t", _numbers(table.numbers.tolist())),
+            self._span("int", map(self._weight, program.weights)),
             self._span(
-                "TVMFFISafeCallType", (f"__tvm_ffi_{i.symbol}" for i in program.instructions)
+                "Entry", ("nullptr" if s in BUILT_IN else f"__tvm_ffi_{s}" for s in symbols)
             ),
-            self._span("int", (self._inputs[spec.name] for spec in program.inputs)),
-            self._span("Choice", list(when)),
-            self._span("Room", rooms),
-            table.symbols.get(state.LAST, -1),
+            int(routing.is_reserve(route)),
         )
 
     def _port(self, spec: TensorSpec, others: list[TensorSpec], kept: Iterable[str]) -> str:
@@ -163,19 +116,16 @@ class _Writer:
         kind = len(spec.dims), type_number(spec.dtype), int(spec.name in kept)
         return _item(_text(spec.name), _text(spec.describe()), shape, *kind)
 
-    def _offset(self, weight: Weight) -> int:
-        if weight not in self._offsets:
-            self._offsets[weight] = self._file.tell()
-            packed = np.ascontiguousarray(
-                weight.pack(self._contents.weights[weight.source]), weight.dtype
-            )
-            for data in (packed.reshape(-1).view(np.uint8).data, bytes(-weight.nbytes % ALIGNMENT)):
-                self._file.write(data)
-                self._checksum = zlib.crc32(data, self._checksum)
-        return self._offsets[weight]
-
-    def _numbers(self, numbers: Iterable[int]) -> str:
-        return self._span("int64_t", ("INT64_MIN" if n == -(2**63) else int(n) for n in numbers))
+    def _weight(self, weight: Weight) -> int:
+        if weight not in self._numbered:
+            array = weight.pack(self._contents.weights[weight.source])
+            data = np.ascontiguousarray(array, weight.dtype).reshape(-1).view(np.uint8).data
+            start, padding = self._file.tell(), bytes(-weight.nbytes % ALIGNMENT)
+            self._file.writelines([data, padding])
+            checksum = zlib.crc32(padding, zlib.crc32(data))
+            self._numbered[weight] = len(self._weights)
+            self._weights.append(_item(start, self._file.tell() - start, checksum))
+        return self._numbered[weight]
 
     def _span(self, kind: str, items: Iterable[object]) -> str:
         listed = list(items)
@@ -184,9 +134,9 @@ class _Writer:
     def _array(self, kind: str, items: Iterable[object]) -> str:
         if not (listed := list(items)):
             return "nullptr"
-        self._lines.append(f"static const {kind} a{len(self._lines)}[] = {_item(*listed)};")
-        return f"a{len(self._lines) - 1}"
+        self._arrays.append(f"static const {kind} a{len(self._arrays)}[] = {_item(*listed)};")
+        return f"a{len(self._arrays) - 1}"
 
 
-def _described(ranges: dict[str, Bounds]) -> str:
-    return ", ".join(f"{name}={bounds}" for name, bounds in ranges.items()) or "it has none"
+def _numbers(numbers: Iterable[int]) -> Iterable[object]:
+    return ("INT64_MIN" if number == -(2**63) else number for number in numbers)

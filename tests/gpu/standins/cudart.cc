@@ -142,6 +142,13 @@ cudaError_t cudaFreeHost(void* address) {
   pinned.erase(static_cast<char*>(address));
   return cudaSuccess;
 }
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height, cudaMemcpyKind kind, cudaStream_t stream) {
+  if (width > to_pitch || width > from_pitch) return cudaErrorInvalidPitchValue;
+  for (size_t row = 0; row < height; ++row) {
+    if (auto error = cudaMemcpyAsync(static_cast<char*>(to) + row * to_pitch, static_cast<const char*>(from) + row * from_pitch, width, kind, stream)) return error;
+  }
+  return cudaSuccess;
+}
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
   if (standin_on_device(to, size) != (kind != cudaMemcpyDeviceToHost) ||
       standin_on_device(from, size) != (kind != cudaMemcpyHostToDevice)) return cudaErrorInvalidValue;

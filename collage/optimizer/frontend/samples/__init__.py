@@ -15,7 +15,7 @@ from collage.optimizer.frontend.samples import decoders
 from collage.optimizer.frontend.samples.caches import with_own_caches
 from collage.optimizer.frontend.samples.resizing import resized
 from collage.runtime import recording, source
-from collage.runtime.inputs import InputChecker, sizes_of
+from collage.runtime.serving import checker
 from collage.runtime.sizes import Bounds
 from collage.runtime.spec import Arrays, TensorSpec
 
@@ -60,9 +60,7 @@ def checked(model: Model, indices: Indices, given: list[Arrays]) -> list[Arrays]
                 "Give a real call with --inputs X.npz."
             )
     try:
-        samples = list(map(InputChecker(specs, indices.limits), given))
-        for sample in samples:
-            sizes_of(sample, [spec for spec in specs if spec.symbolic], ranges(model))
+        samples = list(map(checker(specs, ranges(model), indices.limits), given))
     except InputError as error:
         raise InputError(f"The data in --inputs does not fit the model. {error}") from None
     return samples

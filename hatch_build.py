@@ -1,0 +1,35 @@
+"""Builds the native library into the wheel, so that loading a module needs no compiler."""
+
+import os
+import shlex
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+sys.path.insert(0, os.fspath(Path(__file__).parent))
+
+from collage.errors import UnavailableError
+from collage.runtime.native import build
+
+
+class NativeLibrary(BuildHookInterface):
+    def dependencies(self) -> list[str]:
+        """A machine that only serves may have no compiler. Then one is borrowed for the build."""
+        try:
+            build.compiler()
+        except UnavailableError:
+            return ["ziglang"]
+        return []
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if self.dependencies():
+            os.environ["CXX"] = shlex.join([sys.executable, "-m", "ziglang", "c++"])
+        library = build.library()
+        if version != "editable":
+            place = (build.BUILT / library.name).relative_to(Path(self.root).resolve())
+            build_data["force_include"][str(library)] = str(place)
+            build_data["pure_python"] = False
+            build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_')}"
