@@ -1,10 +1,12 @@
 """One native call for each run, many callers at once, and what a caller is told."""
 
+import gc
 import itertools
 import os
 import shutil
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -199,6 +201,21 @@ def test_a_run_keeps_nothing_of_the_callers(paths):
         outputs = module.run(inputs)
         assert [sys.getrefcount(array) for array in inputs.values()] == before
         assert [sys.getrefcount(outputs[name]) for name in outputs] == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["kernels", "mixed", "engine"])
+def test_a_dropped_module_goes_at_once(paths, name):
+    """An engine that waited for the collector could be freed in a forked child, and hang it."""
+    module = collage.load(paths[name])
+    module.stream().run(call(3))
+    parts = [
+        weakref.ref(part) for own in module.loaded() for part in (own, *own.externals.values())
+    ]
+    gc.disable()
+    del module
+    alive = [part() for part in parts]
+    gc.enable()
+    assert parts and not any(alive)
 
 
 def on_the_vm(module, inputs):

@@ -92,7 +92,6 @@ class _Session:
             value.type in narrow.TENSORS
             for value in (*self._session.get_inputs(), *self._session.get_outputs())
         )
-        self.whole = self._whole if region.alone and not region.fed else None
 
     def bind(self, context: Any) -> Callable[..., None]:
         specs = (*self._region.inputs, *self._region.outputs)
@@ -108,7 +107,9 @@ class _Session:
         found: Callable[[list[str], Arrays, None], list[Any]] = session._sess.run
         return found
 
-    def _whole(self, names: list[str]) -> Callable[[Arrays], Arrays]:
+    def whole(self, names: list[str]) -> Callable[[Arrays], Arrays] | None:
+        if self._region.fed or not self._region.alone:
+            return None
         call = self._runner()
         if len(names) > 1:
             return lambda inputs: dict(zip(names, call(names, inputs, None), strict=False))
