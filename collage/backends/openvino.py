@@ -15,7 +15,7 @@ from collage.graph import integers, sizes
 from collage.graph.graph import Graph, Node
 from collage.graph.group import Group
 from collage.graph.intervals import ANYTHING, Interval, hull
-from collage.graph.operators import copied, operator
+from collage.graph.operators import Trait, copied, has, operator
 from collage.runtime.externals import openvino as runtime
 from collage.runtime.spec import TensorSpec
 from collage.targets.base import Target
@@ -24,7 +24,7 @@ from collage.targets.cpu.target import CpuTarget
 _WEIGHTS_TO_ASK_WITH = 1 << 16  # bytes; larger ones are declared as inputs instead
 _SHORT_SUM = 4096  # terms
 _BFLOAT16 = frozenset({"avx512_bf16"})
-_PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
+
 _KEEP_NAN = frozenset(
     """Abs Acos Acosh Add Asin Asinh Atan Atanh AveragePool BatchNormalization Ceil Conv
     ConvTranspose Cos Cosh CumSum Div Einsum Elu Equal Erf Floor Gelu Gemm GlobalAveragePool Greater
@@ -74,7 +74,9 @@ class OpenVino(OnnxEngine):
         self, match: Match, target: Target, calibration: Calibration
     ) -> Iterator[Variant]:
         assert isinstance(target, CpuTarget)
-        multiplies = any(node.op in _PRODUCTS for node in match.group.nodes)
+        multiplies = any(
+            has(node.source, Trait.PRODUCT | Trait.RECURRENT) for node in match.group.nodes
+        )
         if multiplies and target.extensions >= _BFLOAT16:
             wide = next(self.variants(match, target))
             yield replace(wide, name="bf16", needs=_BFLOAT16, narrow=Narrow("bf16"))

@@ -53,8 +53,9 @@ def apply(function: Callable[..., Any], source: str, dtype: str, *operands: Any)
 def _curve(size: Dim) -> Curve | None:
     """Over its simplest part, so that `8*n+1` is tried only at the values that it can have."""
     shift = size.terms.get((), 0)
-    factor = math.gcd(*(size - shift).terms.values())
-    low, high = bounds(part := (size - shift) // factor)
+    factor = math.gcd(*(count for factors, count in size.terms.items() if factors))
+    part = Dim({factors: count // factor for factors, count in size.terms.items() if factors})
+    low, high = bounds(part)
     if high - low >= MOST_ENUMERATED:
         return None
     return Curve(part, factor * np.arange(int(low), int(high) + 1) + shift)

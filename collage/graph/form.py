@@ -5,9 +5,9 @@ every placement, so it stays out of the form, and out of the search's state.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from collage.graph import layout
 from collage.runtime.packing import to_bfloat16
@@ -49,7 +49,7 @@ def stored(spec: TensorSpec, form: str) -> TensorSpec:
     return replace(spec, shape=layout.physical(spec.dims, form.layout), dtype=dtype)
 
 
-def arranged(value: Any, form: str) -> Any:
+def arranged(value: np.ndarray, form: str) -> np.ndarray:
     """One of the model's values, with its axes in this form's order and rounded to its type."""
     form = Form(form)
     if form.layout != layout.PLAIN:
@@ -59,13 +59,13 @@ def arranged(value: Any, form: str) -> Any:
     return value.astype(form.dtype) if form.dtype else value
 
 
-def as_stored(value: Any, form: str) -> Any:
+def as_stored(value: np.ndarray, form: str) -> np.ndarray:
     """An `arranged` value as a program takes it."""
     dtype = Form(form).dtype
     return value.view(_HELD_AS[dtype]) if dtype else value
 
 
-def restored(value: Any, form: str) -> Any:
+def restored(value: np.ndarray, form: str) -> np.ndarray:
     """What a program gives in this form, as the model has it."""
     form = Form(form)
     if form.dtype:

@@ -1,7 +1,6 @@
 """A group as a Relax function."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tvm import relax
 
@@ -11,7 +10,7 @@ from collage.graph.group import Group
 from collage.graph.sizes import Symbol
 
 
-def extract(group: Group, layouts: Mapping[str, str]) -> Any:
+def extract(group: Group, layouts: Mapping[str, str]) -> relax.Function:
     """A group as a function of any symbols, its inputs and then its weights, in these layouts."""
     graph, builder = group.graph, relax.BlockBuilder()
     builder._begin_binding_block()
@@ -51,7 +50,9 @@ def size_parameters(symbols: Sequence[Symbol]) -> list[Var]:
     return [relax.Var("sizes", relax.ShapeType([s.variable for s in symbols]))] if symbols else []
 
 
-def finish_function(builder: Any, parameters: list[Var], results: list[Expr]) -> Any:
+def finish_function(
+    builder: relax.BlockBuilder, parameters: list[Var], results: list[Expr]
+) -> relax.Function:
     result = results[0] if len(results) == 1 else builder.emit(relax.Tuple(results))
     body = builder.normalize(relax.SeqExpr([builder._end_block()], result))
     return relax.utils.copy_with_new_vars(relax.Function(parameters, body))

@@ -1,10 +1,10 @@
 """The placement graph: one node for each node of the model, with its Relax bindings."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 import numpy as np
@@ -15,9 +15,12 @@ from collage.graph.bounds import Intervals
 from collage.graph.intervals import Interval
 from collage.graph.model import Model
 from collage.graph.relax import Expr, Var, expression
-from collage.graph.sizes import Symbol, from_expression
+from collage.graph.sizes import Size, Symbol, from_expression
 from collage.runtime.packing import Weight
 from collage.runtime.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from tvm import IRModule
 
 _WINDOWED = ("relax.nn.conv", "relax.nn.max_pool", "relax.nn.avg_pool")
 _REARRANGING = {"relax.reshape", "relax.permute_dims", "relax.matmul"}
@@ -77,7 +80,7 @@ class Graph:
     specs: dict[str, TensorSpec] = field(default_factory=dict)
     variables: dict[str, Var] = field(default_factory=dict)
     """The Relax variable of each input and computed value."""
-    work: Any = 0
+    work: Size = 0
     """That of all nodes, in terms of the symbols that the inputs give."""
     weights: dict[Var, Weight] = field(default_factory=dict)
     derived: dict[str, np.ndarray] = field(default_factory=dict)
@@ -86,7 +89,7 @@ class Graph:
     """Weights that backends have added under an error budget. Each is made when first asked for."""
     literals: set[str] = field(default_factory=set)
     """Those of `derived` whose values are structure, so that kernels may depend on them."""
-    helpers: Any = None
+    helpers: "IRModule" = None
     """The TIR functions that some bindings call."""
     tables: dict[str, int] = field(default_factory=dict)
     """For each input whose indices are checked before a call, the size of its table."""
@@ -219,7 +222,7 @@ def shape_of(value: Expr) -> tuple[Any, ...]:
     return tuple(map(from_expression, value.ty.shape))
 
 
-def in_tir(shape: Any) -> list[Any]:
+def in_tir(shape: Iterable[Size]) -> list[Expr]:
     return list(map(expression, shape))
 
 

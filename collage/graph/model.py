@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
@@ -16,6 +16,9 @@ from collage.graph.size_nodes import SizeNodes
 from collage.graph.sizes import Dim, Symbol
 from collage.runtime.externals.region import Region, size_name
 from collage.runtime.spec import NATIVE_DTYPES, Size, TensorSpec
+
+if TYPE_CHECKING:
+    from tvm import IRModule
 
 _LITERAL_SIZE = 64
 
@@ -77,7 +80,7 @@ class Model:
     """Values that are constant but for symbols, such as a `Shape`: arrays of numbers and `Dim`s."""
     general: "Model | None" = None
     """The model as it was before it had sizes, if that made any difference."""
-    origin: Any = None
+    origin: "IRModule | None" = None
     """The Relax module that it was written from, if one."""
     overridable: dict[str, onnx.TypeProto] = field(default_factory=dict)
     """The constants that the file lists as inputs too, with the types that it gives them there."""
@@ -126,7 +129,8 @@ class Model:
     def fresh(self, name: str) -> str:
         """That name or one like it, which no node or value has, and which is then taken."""
         taken = self._linked.names
-        while name in taken or name in self.constants or name in self.types:
+        earlier = self.general.constants if self.general else {}  # a module stores those too
+        while name in taken or name in self.constants or name in self.types or name in earlier:
             name += "_"
         taken.add(name)
         return name

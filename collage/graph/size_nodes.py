@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from collage.graph.sizes import Dim, Quotient, Symbol
+from collage.graph.sizes import Dim, Quotient, Size, Symbol
 from collage.runtime.externals.region import size_name
 
 
@@ -40,7 +40,7 @@ class SizeNodes:
             self.nodes.append(helper.make_node("Cast", [shaped], [name], to=element))
             self._made[name] = name
 
-    def _size(self, size: Any) -> str:
+    def _size(self, size: Size) -> str:
         if not isinstance(size, Dim):
             return self._numbers([size])
         if size not in self._made:
@@ -58,7 +58,7 @@ class SizeNodes:
         size = self.symbol(factor)
         return size if factor.step == 1 else self._add("Div", size, self._size(factor.step))
 
-    def _numbers(self, values: Any) -> str:
+    def _numbers(self, values: object) -> str:
         return self._add("Constant", value=numpy_helper.from_array(np.array(values, np.int64)))
 
     def _add(self, kind: str, *inputs: str, **settings: Any) -> str:

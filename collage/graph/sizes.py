@@ -8,15 +8,18 @@ import itertools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from collage.runtime.sizes import Formula
+
+if TYPE_CHECKING:
+    from tvm.ir import Expr, Var
 
 MOST_ENUMERATED = 1 << 22
 """How many sizes may be tried one by one, to prove something of them all."""
@@ -61,7 +64,7 @@ class Symbol:
         return sizes[min(max(round((size - self.low) / self.step), 0), len(sizes) - 1)]
 
     @cached_property
-    def variable(self) -> Any:
+    def variable(self) -> "Var":
         from tvm import tirx
 
         _BY_VARIABLE[name := f"size{next(_NUMBERS)}"] = self
@@ -87,6 +90,8 @@ Factors = tuple[Symbol | Quotient, ...]
 
 
 class Dim:
+    """Arithmetic with a TIR expression gives one of those."""
+
     __array_priority__ = 1  # NumPy's scalars leave the arithmetic to it
 
     def __init__(self, terms: Mapping[Factors, int]) -> None:
@@ -105,10 +110,10 @@ class Dim:
         """The terms with each symbol as its size, where `terms` has its count of steps."""
         if all(symbol.step == 1 for symbol in self.symbols):
             return self.terms
-        total: Any = 0
+        total: Size = 0
         plain = {s: Symbol(s.name, s.anchor, s.axis) for s in self.symbols}
         for factors, count in self.terms.items():
-            term: Any = 1
+            term: Size = 1
             for f in factors:
                 if isinstance(f, Quotient):
                     term *= Dim({(f,): 1})
@@ -127,14 +132,14 @@ class Dim:
     def __hash__(self) -> int:
         return hash(tuple(self.terms.items()))
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: "Size") -> "Size":
         if not _is_size(other):
             return self._like(other) + other
         total = Counter(self.terms)
         total.update(_terms(other))
         return _simplest(total)
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: "Size") -> "Size":
         if not _is_size(other):
             return self._like(other) * other
         total: Counter[Factors] = Counter()
@@ -144,16 +149,16 @@ class Dim:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> "Size":
         return self * -1
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: "Size") -> "Size":
         return self + -other if _is_size(other) else self._like(other) - other
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: "Size") -> "Size":
         return -self + other if _is_size(other) else other - self._like(other)
 
-    def __floordiv__(self, other: Any) -> Any:
+    def __floordiv__(self, other: "Size") -> "Size":
         if (exact := quotient(self, other)) is not None:
             return exact
         if isinstance(other, Dim) or other < 1:
@@ -168,27 +173,28 @@ class Dim:
                 return whole + top // (inner.bottom * other)
         common = math.gcd(other, *(count for factors, count in rest.terms.items() if factors))
         top = _simplest({factors: count // common for factors, count in rest.terms.items()})
+        assert isinstance(top, Dim)
         return whole + Dim({(Quotient(top, other // common),): 1})
 
-    def __mod__(self, other: Any) -> Any:
+    def __mod__(self, other: "Size") -> "Size":
         return self - self // other * other
 
-    def __lt__(self, other: Any) -> bool:
+    def __lt__(self, other: "Size") -> bool:
         low, high = bounds(self - other)
         if low < 0 <= high:
             raise Undecided(f"whether {self} is less than {other}")
         return high < 0
 
-    def __le__(self, other: Any) -> bool:
+    def __le__(self, other: "Size") -> bool:
         return bool(self - 1 < other)
 
-    def __gt__(self, other: Any) -> bool:
+    def __gt__(self, other: "Size") -> bool:
         return not self <= other
 
-    def __ge__(self, other: Any) -> bool:
+    def __ge__(self, other: "Size") -> bool:
         return not self < other
 
-    def _number(self, *_: object) -> Any:
+    def _number(self, *_: object) -> NoReturn:
         raise Undecided(f"the value of {self}")
 
     __int__ = __float__ = __pow__ = __truediv__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _number
@@ -236,7 +242,7 @@ class Dim:
             total = term if total is None else total + term
         return total
 
-    def expression(self, dtype: str = "int64") -> Any:
+    def expression(self, dtype: str = "int64") -> "Expr":
         """In TIR."""
         from tvm import tirx
 
@@ -244,10 +250,10 @@ class Dim:
             return self.fold(lambda symbol: symbol.variable, tirx.floordiv)
         return self.fold(lambda symbol: tirx.Cast(dtype, symbol.variable), tirx.truncdiv)
 
-    def __tvm_ffi_object__(self) -> Any:
+    def __tvm_ffi_object__(self) -> "Expr":
         return self.expression()
 
-    def _like(self, other: Any) -> Any:
+    def _like(self, other: "Expr") -> "Expr":
         if not hasattr(other, "ty"):
             raise Undecided(f"the value of {self}")
         return self.expression("int32" if str(other.ty.dtype) == "int32" else "int64")
@@ -263,22 +269,23 @@ class Dim:
 Size = int | Dim
 
 
-def _is_size(value: Any) -> bool:
+def _is_size(value: object) -> bool:
     return isinstance(value, Dim | Integral)
 
 
-def _terms(size: Any) -> Mapping[Factors, int]:
+def _terms(size: Size) -> Mapping[Factors, int]:
     return size.terms if isinstance(size, Dim) else {(): int(size)}
 
 
-def _simplest(terms: Mapping[Factors, int]) -> Any:
+def _simplest(terms: Mapping[Factors, int]) -> Size:
     kept = {factors: count for factors, count in terms.items() if count}
     return Dim(kept) if any(kept) else kept.get((), 0)
 
 
-def quotient(top: Any, bottom: Any) -> Any:
+def quotient(top: Size, bottom: Size) -> Size | None:
     """`top / bottom` if that is exact for every size, or else None."""
-    result, divisor = 0, _terms(bottom)
+    result: Size = 0
+    divisor = _terms(bottom)
     if bottom == 0:
         return None
 
@@ -296,7 +303,7 @@ def quotient(top: Any, bottom: Any) -> Any:
     return result
 
 
-def bounds(size: Any) -> tuple[float, float]:
+def bounds(size: Size) -> tuple[float, float]:
     """No value of it is less than the first or more than the second."""
     return size.extremes if isinstance(size, Dim) else (float(size), float(size))
 
@@ -310,29 +317,29 @@ def _term_bounds(factors: Factors, count: int) -> tuple[float, float]:
     return min(ends), max(ends)
 
 
-def surely(a: Any, b: Any) -> bool:
+def surely(a: Size, b: Size) -> bool:
     """Whether `a <= b` for every size."""
     return bounds(b - a)[0] >= 0 if isinstance(b - a, Dim) else bool(a <= b)
 
 
-def at(size: Any, point: int) -> int:
+def at(size: Size, point: int) -> int:
     if not isinstance(size, Dim):
         return int(size)
     return int(size.fold(lambda s: s.points[min(point, len(s.points) - 1)], int.__floordiv__))
 
 
-def over(size: Any, values: Mapping[Symbol, Any]) -> np.ndarray:
+def over(size: Size, values: Mapping[Symbol, int | np.ndarray]) -> np.ndarray:
     """Its value at many sizes at once, given as arrays that broadcast."""
     return np.asarray(size.fold(values.get, np.floor_divide) if isinstance(size, Dim) else size)
 
 
-def samples(size: Any) -> list[int]:
+def samples(size: Size) -> list[int]:
     """Its different values at the points where the model is measured, the most typical first."""
     count = max((len(symbol.points) for symbol in symbols_in([size])), default=1)
     return list(dict.fromkeys(max(at(size, point), 1) for point in range(count)))
 
 
-def symbols_in(sizes: Iterable[Any] | None) -> frozenset[Symbol]:
+def symbols_in(sizes: Iterable[object] | None) -> frozenset[Symbol]:
     found = (size.symbols for size in (() if sizes is None else sizes) if isinstance(size, Dim))
     return frozenset().union(*found)
 
@@ -342,7 +349,7 @@ def ordered(symbols: Iterable[Symbol]) -> tuple[Symbol, ...]:
     return tuple(sorted(set(symbols), key=str))
 
 
-def measure(symbols: Iterable[Symbol], values: Mapping[str, Any]) -> dict[str, int]:
+def measure(symbols: Iterable[Symbol], values: Mapping[str, np.ndarray]) -> dict[str, int]:
     """The symbols' values on one call, from that call's anchors."""
     return {symbol.name: int(values[symbol.anchor].shape[symbol.axis]) for symbol in symbols}
 
@@ -353,11 +360,11 @@ def plainest(values: object, dtype: str) -> np.ndarray:
     return array if any(isinstance(item, Dim) for item in array.flat) else array.astype(dtype)
 
 
-def stored(size: Any) -> Any:
+def stored(size: Size) -> int | Formula:
     return size.stored() if isinstance(size, Dim) else size
 
 
-def from_expression(value: Any) -> Any:
+def from_expression(value: "Expr") -> Size:
     """The size that a TIR expression stands for."""
     kind = type(value).__name__
     if kind in ("IntImm", "int"):
@@ -371,7 +378,7 @@ def from_expression(value: Any) -> Any:
     return _OPERATORS[kind](from_expression(value.a), from_expression(value.b))
 
 
-_OPERATORS: dict[str, Any] = {
+_OPERATORS: dict[str, Callable[[Size, Size], Size]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,

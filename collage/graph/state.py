@@ -1,10 +1,9 @@
 """The state that grows from call to call, as a key-value cache does."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from collage.graph.model import Model
-from collage.graph.sizes import Dim, surely
+from collage.graph.sizes import Dim, Size, surely
 
 
 @dataclass(frozen=True)
@@ -13,8 +12,8 @@ class Cache:
 
     past: str
     present: str
-    rows: Any
-    added: Any
+    rows: Size
+    added: Size
 
 
 def caches(model: Model) -> list[Cache]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from collage.optimizer.accuracy.calibration import Calibrator
 from collage.optimizer.accuracy.checks import Checks
 from collage.optimizer.accuracy.magnitudes import beyond_float16
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference, Reference
+from collage.optimizer.built import Built, all_needs, by_node, joined
 from collage.optimizer.candidates.catalog import Catalog
 from collage.optimizer.frontend import samples
 from collage.optimizer.frontend.importer import import_model
@@ -32,7 +34,7 @@ from collage.optimizer.measure.isolation import TrialRunner
 from collage.optimizer.measure.layer_errors import LayerErrors
 from collage.optimizer.measure.measurer import Measurer
 from collage.optimizer.measure.model_errors import ModelErrors
-from collage.optimizer.measure.stored_costs import StoredCosts
+from collage.optimizer.measure.stored_costs import StoredCosts, would_recur
 from collage.optimizer.measure.stored_errors import StoredErrors
 from collage.optimizer.measure.trials import TrialMaker
 from collage.optimizer.measure.untuned_reference import RelaxReference, UntunedReference
@@ -86,15 +88,16 @@ def dry_run(job: Job, options: Options) -> dict[str, Any]:
     return data.listing(catalog) | {"estimated_seconds": forecast.seconds(catalog, options)}
 
 
-def build(
-    job: Job,
-    options: Options,
-    groups: list[dict[str, Any]] | None,
-    progress: Progress,
-    signals: interrupts.Interrupts,
-    contenders: frozenset[str] = frozenset(),
-) -> archive.Contents:
-    """`groups` are those of a placement to replay. `contenders` race whatever their costs are."""
+Start = Callable[[Job, "Run | None", Built | None], "Run"]
+"""Begins on a model. A rewritten one is given the run of the original, whose answers it owes, and
+the module for any calls that it refuses."""
+
+
+@contextlib.contextmanager
+def opened(
+    options: Options, progress: Progress, signals: interrupts.Interrupts, contenders: frozenset[str]
+) -> Iterator[Start]:
+    """The device and the cache, for some graphs. `contenders` race whatever their costs are."""
     lineup = registry.choose(options)
     with contextlib.ExitStack() as stack:
         target, worker = _device(lineup.target, options, progress, stack)
@@ -105,13 +108,16 @@ def build(
             # Fitting makes many small products, for which NumPy's threads only wait on each other.
             stack.enter_context(threadpool_limits(1, "blas"))
         progress.say(f"Target {target.name}, with {', '.join(lineup.chosen)}")
-        catalog = Catalog(import_model(job.model, job.indices), lineup, target, options.pin)
-        cache = stack.enter_context(
-            contextlib.closing(Cache(options.cache_dir or default_folder()))
-        )
-        run = _Run(job, options, progress, catalog, cache, worker, stack.enter_context(scratch()))
-        contents, report = run.find(groups, signals, contenders)
-    return dataclasses.replace(contents, report=report)
+        cache = Cache(options.cache_dir or default_folder())
+        stack.callback(cache.close)
+
+        def start(job: Job, original: "Run | None", otherwise: Built | None) -> Run:
+            own = registry.choose(options) if original else lineup  # a backend may keep state
+            catalog = Catalog(import_model(job.model, job.indices), own, target, options.pin)
+            parts = catalog, cache, worker, stack.enter_context(scratch())
+            return Run(job, options, progress, *parts, signals, contenders, original, otherwise)
+
+        yield start
 
 
 def _device(
@@ -146,7 +152,7 @@ class _Budgeted:
     held_out: HeldOut
 
 
-class _Run:
+class Run:
     """The parts of one optimization. Each is made here, once, and handed what it needs."""
 
     def __init__(
@@ -158,8 +164,14 @@ class _Run:
         cache: Cache,
         worker: JobRunner,
         folder: Path,
+        signals: interrupts.Interrupts,
+        contenders: frozenset[str],
+        original: "Run | None",
+        otherwise: Built | None,
     ) -> None:
-        self._job, self._options, self._progress = job, options, progress
+        self._signals, self._contenders = signals, contenders
+        self._original, self._otherwise = original, otherwise
+        self.job, self._options, self._progress = job, options, progress
         self._catalog, self._folder = catalog, folder
         graph, target = catalog.graph, catalog.target
         rtol = TOLERANCES[options.throughout] if options.rtol is None else options.rtol
@@ -167,15 +179,17 @@ class _Run:
         cold = sum(array.nbytes for array in graph.constants.values()) > target.cache_bytes
         self._lowering = lowering = Lowering(graph, catalog.lineup, target)
         self._builder = builder = Builder(lowering, cache, folder)
-        self._runner = runner = TrialRunner(worker, Bench(target.name, target.threads), cold)
+        self.runner = runner = TrialRunner(worker, Bench(target.name, target.threads), cold)
         reference = _reference(catalog, builder, runner)
         if target.name == "cuda" and "fp16" in (options.throughout, *options.formats):
             graph.beyond_float16 = beyond_float16(graph, reference, job.samples)
         self._maker = maker = TrialMaker(builder, reference, tolerance)
-        self._checks = Checks(
-            graph.model, reference, job.samples, tolerance, target.threads, lenient
+        self.checks: Checks = (
+            original.checks
+            if original
+            else Checks(graph.model, reference, job.samples, tolerance, target.threads, lenient)
         )
-        self._racer = Racer(builder, maker, runner, self._checks)
+        self._racer = Racer(builder, maker, runner, self.checks)
         rejections: dict[str, str] = {}
         stored = [
             StoredCosts(cache, lowering, cold, point, sample, tolerance)
@@ -195,12 +209,12 @@ class _Run:
         if options.max_error is not None:
             _check_budgeted(job)
             budget, real = Budget(options.max_error, metrics.function(options.metric)), job.real
-            budget.check_metric(self._checks.calls[0][1])
+            budget.check_metric(self.checks.calls[0][1])
             errors = StoredErrors(cache, lowering, real)
             # Some calls are left out of fitting, so that errors show how well that carries over.
             fitting = real[: len(real) - len(real) // _UNFITTED]
             layers = LayerErrors(graph, real[::-1], reference, maker, runner, errors, progress)
-            whole = ModelErrors(budget, real, self._checks, builder, maker, runner, errors)
+            whole = ModelErrors(budget, real, self.checks, builder, maker, runner, errors)
             others = [*real[len(fitting) :], *job.held_out]
             calibrator = Calibrator(graph, reference, fitting, options.formats, others)
             floats = (name for name in graph.model.inputs if graph.specs[name].dtype == "float32")
@@ -211,24 +225,19 @@ class _Run:
             self._budgeted = _Budgeted(
                 calibrator,
                 PrecisionPlacer(budget, layers, whole, progress),
-                HeldOut(budget, job.held_out, real, self._checks.reference, graph.model.outputs),
+                HeldOut(budget, job.held_out, real, self.checks.reference, graph.model.outputs),
             )
 
-    def find(
-        self,
-        groups: list[dict[str, Any]] | None,
-        signals: interrupts.Interrupts,
-        contenders: frozenset[str],
-    ) -> tuple[archive.Contents, dict[str, Any]]:
-        """The best module that passes its final check, and its report."""
+    def find(self, groups: list[dict[str, Any]] | None = None) -> Built:
+        """The best module that passes its final check. `groups` are those of one to replay."""
         searches, interrupted = self._searches(groups), False
         for search in searches:
-            search.contenders = contenders
+            search.contenders = self._contenders
         for _ in range(_ATTEMPTS):
             if interrupted:
                 for search in searches:
                     search.place()
-            elif interrupted := self._search(searches, signals):
+            elif interrupted := self._search(searches, self._signals):
                 searches = [search for search in searches if search.winner]
             winners = [search.winner for search in searches if search.winner]
             spans = ranges.divide(self._catalog.graph, self._racer, winners)
@@ -239,7 +248,9 @@ class _Run:
             if outcome.fault:
                 continue
             if not narrow or self._within_budget(spans, outcome, groups is not None):
-                return contents, self._report(searches, spans, winner, outcome, interrupted)
+                report = self._report(searches, spans, winner, outcome, interrupted)
+                contents = dataclasses.replace(contents, report=report)
+                return self._built(contents, searches, spans, outcome, interrupted)
         raise CheckError(
             f"No placement gave the reference's answers; the last had {outcome.fault}. "
             "If the model amplifies rounding, allow more with --rtol or --atol."
@@ -252,7 +263,7 @@ class _Run:
         placements, lowering = [span.placement for span in spans], self._lowering
         entered = any(lowering.entry(each.candidates) for each in placements)
         safe = None
-        if entered or any(each.guarded for each in placements):
+        if not self._otherwise and (entered or any(each.guarded for each in placements)):
             safe = plain.place(self._placers[0], placements)
         contents = self._build(spans, winner, safe, saved=False)
         for point in range(len(self._placers)) if safe else ():
@@ -262,9 +273,10 @@ class _Run:
         trial, path = self._racer.trial(winner), self._folder / "module"
         held_out = self._budgeted.held_out if self._budgeted else None
         narrow = any(each.narrow for each in placements)
-        parts = path, trial, winner.predicted_ms, self._checks, self._runner, held_out, narrow
+        parts = path, trial, winner.predicted_ms, self.checks, self.runner, held_out, narrow
         outcome = verify(contents, *parts)
-        if not outcome.fault and outcome.guarded > _MOST_GUARDED * len(self._job.samples):
+        too_many = not self._otherwise and outcome.guarded > _MOST_GUARDED * len(self.job.samples)
+        if too_many and not outcome.fault:
             outcome.fault = (
                 f"a guard that fails on {outcome.guarded} of the calls that were checked"
             )
@@ -302,9 +314,10 @@ class _Run:
                 search.run()
             signals.ignore()
         except KeyboardInterrupt:
+            if searches[0].winner or self._original:
+                signals.ignore()
             if not searches[0].winner:
                 raise
-            signals.ignore()
             self._progress.say("Interrupted: finishing with the best placement so far")
             return True
         return False
@@ -325,18 +338,18 @@ class _Run:
 
     def _reject(self, placements: list[Placement], fault: str) -> None:
         pieces = [piece for each in placements for piece in self._placers[0].pieces(each)]
-        reasons = blame(pieces, self._job.samples, fault, self._maker, self._runner)
+        reasons = blame(pieces, self.job.samples, fault, self._maker, self.runner)
         for piece, reason in reasons.items():
             self._measurers[0].reject(piece, reason)
 
     def _build(
         self, spans: list[ranges.Span], main: Placement, safe: Placement | None, saved: bool
     ) -> archive.Contents:
-        job, graph, target = self._job, self._catalog.graph, self._catalog.target
+        job, graph, target = self.job, self._catalog.graph, self._catalog.target
         link = functools.partial(self._builder.model, saved=True) if saved else self._racer.link
         programs = [(span.least_work, link(span.placement.candidates)) for span in spans]
-        otherwise = link(safe.candidates) if safe else None
-        every = [*(program for _, program in programs), *filter(None, [otherwise])]
+        plain_program = link(safe.candidates) if safe else None
+        every = [*(program for _, program in programs), *filter(None, [plain_program])]
         model = job.original
         region, weights = model.region(model.nodes, model.inputs, model.outputs)
         sources = [name for program in every for name in program.sources]
@@ -344,7 +357,7 @@ class _Run:
         sources += [factor.source for factors in restored.values() for factor in factors]
         metadata = model.metadata | {"narrow_integers_within": integers.safe_inputs(graph)}
         metadata |= {"relax_only": True} if RELAX_DOMAIN in model.opsets else {}
-        return archive.Contents(
+        own = archive.Contents(
             target=target.name,
             threads=target.threads,
             needs=_needs(target, spans),
@@ -365,7 +378,36 @@ class _Run:
             restored=restored,
             state=job.model.state,
             objects=self._builder.objects(every),
-            plain=otherwise,
+            plain=plain_program,
+        )
+        if self._otherwise is None:
+            return own
+        needs = all_needs([own.needs, self._otherwise.contents.needs])
+        return joined(own, [(own, {}, needs), (self._otherwise.contents, {}, needs)])
+
+    def _built(
+        self,
+        contents: archive.Contents,
+        searches: list[Search],
+        spans: list[ranges.Span],
+        outcome: Outcome,
+        interrupted: bool,
+    ) -> Built:
+        costs = filter(None, map(self._placers[0].cost, self._catalog.candidates))
+        times = {point: ms for span in spans for point, ms in span.times.items()}
+        backends = frozenset(self._catalog.lineup.versions)
+        return Built(
+            self.job,
+            contents,
+            self._otherwise,
+            interrupted,
+            repeatable=all(would_recur(cost.fault) for cost in costs if cost.fault),
+            measured=sum(measurer.measured for measurer in self._measurers),
+            cached=sum(measurer.cached for measurer in self._measurers),
+            ms=[times[search.point] or outcome.ms for search in searches],
+            node_ms=[by_node(search) for search in searches],
+            # There are no baselines with pins, or in a replay.
+            unraced=[backends.difference(search.baselines or backends) for search in searches],
         )
 
     def _report(
@@ -378,16 +420,14 @@ class _Run:
     ) -> dict[str, Any]:
         catalog, first = self._catalog, searches[0]
         report = data.build(first.placer, self._lowering, winner, outcome, first.baselines) | {
-            "measured": sum(measurer.measured for measurer in self._measurers),
-            "cached": sum(measurer.cached for measurer in self._measurers),
-            "tolerance": self._checks.allowed(),
+            "tolerance": self.checks.allowed(),
             "far_behind": first.far_behind,
-            "reference": self._checks.reference.description,
+            "reference": self.checks.reference.description,
             "environment": data.environment(catalog, self._options.throughout),
             "notes": self._notes(spans),
             "search": first.course | ({"stopped": INTERRUPTED} if interrupted else {}),
         }
-        if pairs := self._job.model.state:
+        if pairs := self.job.model.state:
             programs = [self._racer.trial(span.placement).program for span in spans]
             kept = [name for name in pairs.values() if all(name in p.in_place for p in programs)]
             report["state"] = {"pairs": pairs, "in_place": kept}
@@ -400,7 +440,7 @@ class _Run:
 
     def _notes(self, spans: list[ranges.Span]) -> list[str]:
         """What the user should know of the model, and of how far the module has been checked."""
-        notes = [*self._job.notes, *self._checks.notes(bool(self._options.inputs))]
+        notes = [*self.job.notes, *self.checks.notes(bool(self._options.inputs))]
         for span in spans:
             for candidate in span.placement.candidates:
                 if fault := self._hard.excused(candidate):

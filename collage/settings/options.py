@@ -38,6 +38,7 @@ TF32 and fp16 both keep 11 significant bits, and bf16 keeps 8. Each is allowed a
 NARROW_FORMATS = ("fp16", "bf16", "int16", "int8", "int4")
 """Those that an error budget may place, the widest first."""
 PRECISIONS = tuple(dict.fromkeys((*TOLERANCES, *NARROW_FORMATS)))
+_MODES = ("off", "on", "auto")
 METRICS = ("l2", "cosine", "top1", "ranking")
 
 Metric = Callable[[dict[str, Any], dict[str, Any]], float]
@@ -80,6 +81,18 @@ def _levels(value: object) -> str:
     if not (words := re.findall(r"[^,\s]+", ",".join(map(values.name, values.many(value))))):
         raise WrongValueError(value, "one or more levels, such as x86-64-v3,x86-64-v4")
     return ",".join(dict.fromkeys(words))
+
+
+def _rewrites(value: object) -> str:
+    """As the flag's text, which can also label a study's column."""
+
+    def mode(item: object) -> str:
+        return _MODES[item] if isinstance(item, bool) else values.one_of(_MODES, item)
+
+    if isinstance(value, bool) or (isinstance(value, str) and "=" not in value):
+        return mode(value)
+    pairs = values.pairs(value, "=", "NAME=on, NAME=off or NAME=auto")
+    return ",".join(f"{name}={mode(item)}" for name, item in pairs) or _MODES[-1]
 
 
 def _pairs(metavar: str, read: Callable[[object], object], in_yaml: object) -> Kind:
@@ -183,6 +196,12 @@ class Options:
         "force nodes onto a backend",
         per_model=True,
     )
+    rewrites: str = option(
+        "auto",
+        Kind("NAME=on|off", _rewrites, str | bool | dict[str, str | bool]),
+        "use a rewrite or leave it out; on or off alone is for all (default: if it wins a race)",
+        axis=True,
+    )
     placement: Data | None = option(
         None,
         Kind("R.json", _data, Path),
@@ -261,6 +280,12 @@ class Options:
     def throughout(self) -> str:
         """The precision that any layer may have, with no regard to its error."""
         return self.precision if self.max_error is None else "fp32"
+
+    @property
+    def rewrite_modes(self) -> dict[str, str]:
+        """By a rewrite's name. That under `ALL` is for the others."""
+        pairs = (word.rpartition("=") for word in self.rewrites.split(","))
+        return {ALL: "auto"} | {name or ALL: mode for name, _, mode in pairs}
 
     @property
     def levels(self) -> list[str | None]:

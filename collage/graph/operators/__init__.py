@@ -31,7 +31,6 @@ Limits = Mapping[int, Interval | None]
 class Trait(enum.Flag):
     NONE = 0
     ELEMENTWISE = enum.auto()  # each result is from the same place in the broadcast inputs
-    COMPARISON = enum.auto()
     PRODUCT = enum.auto()  # it sums products of floats
     CONVOLUTION = enum.auto()  # of floats or of integers
     TRANSPOSED = enum.auto()  # a convolution that spreads each input over a window
@@ -43,6 +42,9 @@ class Trait(enum.Flag):
     MEASURES = enum.auto()  # it reads only its input's shape
     CONTROL = enum.auto()  # it runs subgraphs, as its settings decide
     RANDOM = enum.auto()
+    GUARDED = (
+        enum.auto()
+    )  # it may refuse a call, by `GuardFailed`, which an earlier graph then gets
 
     MOVES = enum.auto()  # its settings alone say where each element goes
     KEEPS_ALL = enum.auto()  # every element of its first input is in its result

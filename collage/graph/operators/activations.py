@@ -76,13 +76,13 @@ def _fast_gelu(r: Rewrite) -> list[str]:
 
 
 def _quick_gelu(r: Rewrite) -> list[str]:
-    x, alpha = r.input(0), r.settings.get("alpha", 1.702)
+    x, alpha = r.input(0), r.setting("alpha", 1.702)
     return [r.op("Mul", x, r.op("Sigmoid", x if alpha == 1 else r.op("Mul", x, r.constant(alpha))))]
 
 
 def activated(r: Rewrite, x: str, numbers: list[float]) -> list[str]:
     """By the function that a fused operator's attribute names."""
-    if not (kind := r.settings.get("activation")):
+    if not (kind := r.setting("activation")):
         return [x]
     if kind == b"Clip":
         return [r.op("Clip", x, *map(r.constant, numbers))]

@@ -170,10 +170,8 @@ def _projected(r: Rewrite) -> list[str]:
 def _multi_head(r: Rewrite) -> list[str]:
     r.only("num_heads", "scale", "mask_filter_value", "unidirectional")
     *given, bias, mask, added, past_key, past_value = map(r.input, range(8))
-    if not all(given) or len(r.shape(given[0])) != 3 or any(r.node.input[8:]):
-        raise NotImplementedError(
-            "its operands are packed together, or its cache has a length of its own"
-        )
+    usual = all(given) and len(r.shape(given[0])) == 3 and not any(r.node.input[8:])
+    r.require(usual, "its operands are packed together, or its cache has a length of its own")
     (batch, length, width), heads, start = r.shape(given[0]), r.settings["num_heads"], 0
     parts, shapes = [], []
     for name in given:

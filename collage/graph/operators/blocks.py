@@ -53,16 +53,13 @@ def _gather_in_blocks(r: Rewrite) -> list[str]:
     (table, index, scales, points), bits = map(r.input, range(4)), r.setting("bits", 4)
     size, dtype = r.setting("block_size", 128), r.dtype(table)
     along = r.setting("gather_axis", 0) % 2, r.setting("quantize_axis", 1) % 2
-    if len(r.shape(table)) != 2 or along != (0, 1) or bits not in (4, 8):
-        raise NotImplementedError(
-            "it takes rows of a matrix, with blocks of 4 or 8 bits along them"
-        )
+    usual = len(r.shape(table)) == 2 and along == (0, 1) and (bits in (4, 8))
+    r.require(usual, "it takes rows of a matrix, with blocks of 4 or 8 bits along them")
     if dtype != "uint8" and not r.model.constants.keys() >= {table, points or table}:
         raise NotImplementedError(f"its table of {dtype} is computed")
     outer, count = r.shape(index), r.shape(scales)[1]
     width = r.shape(table)[1] * (8 // bits if dtype == "uint8" else 1)
-    if width != count * size:
-        raise NotImplementedError("its blocks do not divide a row")
+    r.require(width == count * size, "its blocks do not divide a row")
     kind, height = r.dtype(index), r.shape(table)[0]
     above = r.op("Greater", index, r.constant(height - 1, kind))
     outside = r.op("Or", r.op("Less", index, r.constant(-height, kind)), above)

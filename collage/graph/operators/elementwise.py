@@ -287,7 +287,7 @@ OPERATORS = [
         domain=lambda site, x: {1: None, 2: None},
         relax=_clip,
     ),
-    *(elementwise(name, Trait.COMPARISON, on_sizes=test) for name, test in _COMPARISONS.items()),
+    *(elementwise(name, on_sizes=test) for name, test in _COMPARISONS.items()),
     elementwise("IsNaN", Trait.FINDS_NAN),
     elementwise("IsInf", Trait.FINDS_NAN, relax=_is_infinite),
     elementwise("And Not Or Xor"),

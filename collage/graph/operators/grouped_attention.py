@@ -29,14 +29,20 @@ def _with_checked_lengths(r: Rewrite) -> list[str] | None:
 
 def _types(site: Site) -> list[tuple[str, Shape]]:
     own = Grouped.of(site.node, site.model)
-    cache = "float32", [own.batch, own.shared, own.total, own.depth]
+    cache = "float32", [own.batch, own.kv_heads, own.total, own.depth]
     return [("float32", [own.batch, own.length, own.heads * own.depth]), cache, cache]
 
 
 def _grouped_attention(site: Import) -> Expr:
     own = Grouped.of(site.node, site.model)
-    batch, length, total, depth, shared = own.batch, own.length, own.total, own.depth, own.shared
-    counts, zero = (own.heads, shared, shared), const(0, "int64")
+    batch, length, total, depth, kv_heads = (
+        own.batch,
+        own.length,
+        own.total,
+        own.depth,
+        own.kv_heads,
+    )
+    counts, zero = (own.heads, kv_heads, kv_heads), const(0, "int64")
 
     def shaped(x: Expr, *shape: object) -> Expr:
         return op.reshape(x, shape)
@@ -51,13 +57,13 @@ def _grouped_attention(site: Import) -> Expr:
     positions, rows = op.add(start, counting(0, length)), counting(0, total)
 
     def turned(x: Expr) -> Expr:
-        if not own.turned:
+        if not own.rotary_dims:
             return x
-        half, places = own.turned // 2, np.arange(depth)
+        half, places = own.rotary_dims // 2, np.arange(depth)
         first = places % 2 == 0 if own.interleaved else places < half
         angles = np.minimum(places // 2 if own.interleaved else places % half, half - 1)
         partners = np.where(first, 1, -1) * (1 if own.interleaved else half) + places
-        moves = places < own.turned
+        moves = places < own.rotary_dims
 
         def table(at: int) -> Expr:
             own_rows = op.take(site.operands[at], positions, 0, mode="clip")
@@ -76,13 +82,13 @@ def _grouped_attention(site: Import) -> Expr:
         source = op.where(op.less(rows, start), rows, op.add(rows, shift))
         kept = shaped(op.less(source, counting(total)), batch, 1, total, 1)
         source = shaped(op.minimum(source, counting(total - 1)), batch, 1, total, 1)
-        whole = batch, shared, total, depth
+        whole = batch, kv_heads, total, depth
         taken = op.gather_elements(op.concat([past, new], 2), op.broadcast_to(source, whole), 2)
         return op.where(kept, taken, filled((1,), 0, "float32"))
 
     key, value = present(site.operand(3), turned(heads(1))), present(site.operand(4), heads(2))
-    query = shaped(turned(heads(0)), batch, shared, own.heads // shared, length, depth)
-    across = op.permute_dims(shaped(key, batch, shared, 1, total, depth), [0, 1, 2, 4, 3])
+    query = shaped(turned(heads(0)), batch, kv_heads, own.heads // kv_heads, length, depth)
+    across = op.permute_dims(shaped(key, batch, kv_heads, 1, total, depth), [0, 1, 2, 4, 3])
     scores = op.multiply(op.matmul(query, across), site.scalar(own.scale))
     if own.cap > 0:
         scores = op.multiply(op.tanh(op.divide(scores, site.scalar(own.cap))), site.scalar(own.cap))
@@ -94,7 +100,7 @@ def _grouped_attention(site: Import) -> Expr:
         seen = op.logical_and(seen, op.less(back, const(own.window, "int64")))
     weights = op.nn.softmax(op.where(seen, scores, site.scalar(-np.inf)), -1)
     weights = op.where(seen, weights, site.scalar(0))
-    context = op.matmul(weights, shaped(value, batch, shared, 1, total, depth))
+    context = op.matmul(weights, shaped(value, batch, kv_heads, 1, total, depth))
     context = op.permute_dims(context, [0, 3, 1, 2, 4])
     return [shaped(context, batch, length, own.heads * depth), key, value]
 

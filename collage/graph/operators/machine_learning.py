@@ -5,7 +5,6 @@ Trees, support vector machines, and whatever reads or makes strings and maps sta
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from onnx import numpy_helper
@@ -63,7 +62,7 @@ def _rows(r: Rewrite, x: str) -> str:
     return floats if len(r.shape(x)) == 2 else r.along("Unsqueeze", floats, 0)
 
 
-def _equal(r: Rewrite, x: str, values: Any, dtype: str) -> str:
+def _equal(r: Rewrite, x: str, values: object, dtype: str) -> str:
     other = r.constant(values, dtype)
     if r.opset >= 11 or "int" in dtype:
         return r.op("Equal", x, other)

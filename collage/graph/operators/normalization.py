@@ -138,7 +138,7 @@ def _layer_norm(r: Rewrite, x: str, gain: str, shift: str, epsilon: float) -> st
 
 def _skip(r: Rewrite, simplified: bool) -> list[str]:
     r.only("epsilon")
-    x, skip, gain, epsilon = *map(r.input, range(3)), r.settings.get("epsilon", 1e-12)
+    x, skip, gain, epsilon = *map(r.input, range(3)), r.setting("epsilon", 1e-12)
     total = r.sum(x, r.input(3 if simplified else 4), skip)
     if simplified:
         result = r.op("SimplifiedLayerNormalization", total, gain, axis=-1, epsilon=epsilon)
@@ -164,7 +164,7 @@ def _embed(r: Rewrite) -> list[str]:
         lengths = r.along("ReduceSum", ones, 1, keepdims=0)
     else:
         lengths = r.op("Expand", r.constant(0, "int32"), r.sizes([batch]))
-    return [_layer_norm(r, total, gain, shift, r.settings.get("epsilon", 1e-12)), lengths, total]
+    return [_layer_norm(r, total, gain, shift, r.setting("epsilon", 1e-12)), lengths, total]
 
 
 _TRAITS = Trait.NORMALIZES | Trait.STAYS_FINITE

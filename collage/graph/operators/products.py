@@ -59,13 +59,13 @@ def _fused_matmul(r: Rewrite) -> list[str]:
 
     def operand(name: str, letter: str) -> str:
         axes = list(range(rank := len(r.shape(name))))
-        if r.settings.get(f"transBatch{letter}") and rank > 2:
+        if r.setting(f"transBatch{letter}") and rank > 2:
             axes = [*axes[1:-1], 0, axes[-1]]
-        if r.settings.get(f"trans{letter}") and rank > 1:
+        if r.setting(f"trans{letter}") and rank > 1:
             axes[-2:] = axes[:-3:-1]
         return name if axes == sorted(axes) else r.op("Transpose", name, perm=axes)
 
-    product, alpha = r.op("MatMul", *map(operand, r.node.input, "AB")), r.settings.get("alpha", 1)
+    product, alpha = r.op("MatMul", *map(operand, r.node.input, "AB")), r.setting("alpha", 1)
     return [product if alpha == 1 else r.op("Mul", product, r.constant(alpha))]
 
 

@@ -101,8 +101,7 @@ def _in_floats(function: Callable[..., Expr], operands: int, site: Import) -> Ex
 
 
 def _linear_average(site: Import) -> Expr:
-    if site.setting("channels_last", 0):
-        raise NotImplementedError("its channels come last")
+    site.require(not site.setting("channels_last", 0), "its channels come last")
     axes = list(range(2, len(site.shape())))
     return _in_floats(lambda x: op.mean(x, axes, keepdims=True), 1, site)
 

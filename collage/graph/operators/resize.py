@@ -87,8 +87,8 @@ class _Axis:
 
     site: Import
     index: int
-    size: Any
-    count: Any
+    size: Size
+    count: Size
     scale: Any
     start: np.float32
     end: np.float32
@@ -137,7 +137,7 @@ class _Axis:
         if (times := int(self.scale)) != self.scale or self.count != self.size * times:
             return 0
         fixed = replace(self, size=_TRIED_SIZE, count=_TRIED_SIZE * times)
-        return times * np.array_equal(fixed.nearest(mode), np.arange(fixed.count) // times)
+        return times * np.array_equal(fixed.nearest(mode), np.arange(_TRIED_SIZE * times) // times)
 
 
 def _resize(site: Import) -> Expr:
@@ -153,7 +153,7 @@ def _resize(site: Import) -> Expr:
         _check_for_every_size(axes, mode)
     for axis in axes:
         places = axis.places(mode)
-        if not axis.varies and np.array_equal(places, np.arange(axis.size)):
+        if not axis.varies and np.array_equal(places, np.arange(int(axis.size))):
             continue
         if nearest and (times := axis.repeats(mode)):
             result = op.repeat(result, times, axis.index)
@@ -193,7 +193,7 @@ def _axes(site: Import) -> list[_Axis]:
     ]
 
 
-def _ratio(site: Import, count: Any, size: Any) -> Any:
+def _ratio(site: Import, count: Size, size: Size) -> Any:
     if isinstance(times := quotient(count, size), int):
         return np.float32(times)
     if isinstance(times := quotient(size, count), int):

@@ -101,7 +101,7 @@ def convolution(name: str, traits: Trait, weights: int, **facets: Any) -> Operat
 def _fused_conv(r: Rewrite) -> list[str]:
     own = {name: value for name, value in r.settings.items() if not name.startswith("activation")}
     result = r.sum(r.op("Conv", *filter(None, r.node.input[:3]), **own), r.input(3))
-    return activated(r, result, r.settings.get("activation_params", []))
+    return activated(r, result, r.setting("activation_params", []))
 
 
 def _pool(site: Import) -> Expr:
@@ -134,6 +134,11 @@ OPERATORS = [
     _window("AveragePool", Trait.STAYS_FINITE, relax=_pool, any_size=True),
     _window("MaxPool", Trait.PICKS, bounds=_peak_bounds, relax=_pool, any_size=True),
     Operator("LpPool", Trait.WINDOW),
-    Operator("GlobalAveragePool", Trait.STAYS_FINITE, relax=_global_average, any_size=never_empty),
+    Operator(
+        "GlobalAveragePool",
+        Trait.SUM | Trait.STAYS_FINITE,
+        relax=_global_average,
+        any_size=never_empty,
+    ),
     Operator("GlobalMaxPool", Trait.PICKS, bounds=among_terms, any_size=never_empty),
 ]

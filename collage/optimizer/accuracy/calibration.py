@@ -8,11 +8,11 @@ import numpy as np
 
 from collage.backends.api import Bounds, Channels
 from collage.graph.graph import Graph
+from collage.graph.operators import Trait, has, record
 from collage.optimizer.accuracy.reference import Reference
 from collage.runtime.packing import Weight
 from collage.runtime.spec import Arrays
 
-_CHANNEL_AXES = {"MatMul": -1, "Gemm": -1, "Conv": 1, "ConvTranspose": 1}
 _MOST_ROWS, _MOST_ELEMENTS = 2048, 1 << 20
 """In one value's sample of rows."""
 _DEVIATIONS, _LEAST_MARGIN = 2.5, 1.1
@@ -75,9 +75,9 @@ class Calibrator:
         """The left operand of each product by a weight. One run of the reference serves all."""
         graph = self._graph
         return [
-            self._key(name, _CHANNEL_AXES[node.op])
+            self._key(name, 1 if has(node.source, Trait.CONVOLUTION) else -1)
             for node in graph.nodes
-            if node.op in _CHANNEL_AXES and not node.opaque
+            if has(node.source, Trait.PRODUCT) and record(node.source).weights and not node.opaque
             for name, other in [node.source.input[:2]]
             if name not in graph.constants and other in graph.constants
             if graph.specs[name].dtype == "float32"

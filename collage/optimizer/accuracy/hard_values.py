@@ -16,6 +16,7 @@ from collage.errors import ModelError, UnavailableError
 from collage.graph.group import Group
 from collage.graph.intervals import Interval, numbers_of
 from collage.graph.model import RELAX_DOMAIN
+from collage.graph.operators import Trait, has
 from collage.optimizer.accuracy import exactness
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.runtime.compare import Tolerance, distance
@@ -149,9 +150,9 @@ def _reference(
 def _jittered(
     group: Group, call: Arrays, tolerance: Tolerance, rng: np.random.Generator
 ) -> list[Arrays]:
-    kinds = [node.op for node in group.nodes]
-    normalizes = any(kind.startswith("Reduce") or "Normalization" in kind for kind in kinds)
-    share = _TRANSFORMED_JITTER if "Conv" in kinds and not normalizes else _JITTER
+    traits = (Trait.CONVOLUTION, Trait.REDUCES | Trait.NORMALIZES)
+    convolves, normalizes = (any(has(n.source, each) for n in group.nodes) for each in traits)
+    share = _TRANSFORMED_JITTER if convolves and not normalizes else _JITTER
     size = np.float32(share * max(tolerance.rtol, TOLERANCES["fp32"]))
     floats = [n for n, v in call.items() if isinstance(v, np.ndarray) and v.dtype.kind == "f"]
 

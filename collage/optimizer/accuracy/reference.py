@@ -1,6 +1,7 @@
 """The answers that every candidate and module must give."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -9,8 +10,9 @@ import numpy as np
 from collage.errors import ModelError, first_line
 from collage.graph.graph import Graph, Node
 from collage.graph.model import Model
-from collage.graph.randomness import is_random, seeded
+from collage.graph.randomness import seeded
 from collage.optimizer.accuracy.long_sums import in_float64
+from collage.optimizer.accuracy.stages import stages
 from collage.optimizer.accuracy.unsaturated import unsaturated
 from collage.runtime import host
 from collage.runtime.externals import onnxruntime as engine
@@ -56,7 +58,7 @@ class OnnxRuntimeReference(Reference):
 
         A call also holds each symbol that is in no input's shape, under its `size_name`.
         """
-        model, session = self._model, None
+        model = self._model
         if general := model.general:  # it lacks the values of a branch that sizes have decided
             made = {name for node in general.nodes for name in node.output}
             model = (
@@ -72,28 +74,19 @@ class OnnxRuntimeReference(Reference):
             if not needed.isdisjoint(node.output):
                 nodes.append(node)
                 needed.update(model.needs(node))
-        random = any(is_random(node, model) for node in nodes)
         nodes = seeded(nodes[::-1], model)
         nodes = nodes if self._optimize else unsaturated(nodes, model)  # or the session sees to it
         nodes = nodes if self._optimize else in_float64(nodes, self._model)
-        region, weights = model.region(nodes, model.inputs, wanted)
+        steps = list(stages(model, nodes, wanted, self._threads, self._optimize))
         for call in calls:
             known = model.constants | call
             try:
-                if wanted and (session is None or random):
-                    with region.whole(model.constants[name] for name in weights) as whole:
-                        session = engine.open_session(whole, self._threads, self._optimize)
-                    del whole
-                if wanted:
-                    feed = {
-                        name: call[name] for name in (*model.inputs, *map(size_name, region.fed))
-                    }
-                    known.update(zip(wanted, engine.run(session, feed, wanted), strict=True))
+                known = functools.reduce(lambda known, step: known | step(known), steps, known)
             except Exception as error:
                 yield error
             else:
                 yield {name: known[name] for name in names}
-        del session
+        steps.clear()
         host.release_memory()
 
 

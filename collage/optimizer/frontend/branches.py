@@ -7,7 +7,6 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ class Case:
     values: Arrays
     """A value of each input in `when` that leads here."""
 
-    def takes(self, call: Mapping[str, Any]) -> bool:
+    def takes(self, call: Arrays) -> bool:
         return all(
             own.takes(np.asarray(call[n]).item()) for n, own in self.when.items() if n in call
         )
@@ -38,7 +37,7 @@ class Case:
         return ", ".join(choice.describe(name) for name, choice in self.when.items())
 
 
-def fixed(model: Model, asked: Mapping[str, Any]) -> tuple[Model, Arrays]:
+def fixed(model: Model, asked: Mapping[str, object]) -> tuple[Model, Arrays]:
     """The model with `--fix` applied, and the arrays that it gives."""
     values = {name: _array(model, name, value) for name, value in asked.items()}
     if not values:
@@ -50,7 +49,7 @@ def fixed(model: Model, asked: Mapping[str, Any]) -> tuple[Model, Arrays]:
     return model, values
 
 
-def _array(model: Model, name: str, value: Any) -> np.ndarray:
+def _array(model: Model, name: str, value: object) -> np.ndarray:
     if name not in (known := [*model.inputs, *model.overridable]):
         raise OptionError(f"--fix names {name!r}, which is no input. Use: {', '.join(known)}.")
     spec = model.spec(name)
@@ -72,7 +71,7 @@ def _array(model: Model, name: str, value: Any) -> np.ndarray:
     )
 
 
-def cases(model: Model, given: Sequence[Mapping[str, Any]]) -> list[Case]:
+def cases(model: Model, given: Sequence[Arrays]) -> list[Case]:
     """Empty if no input chooses a branch. The case of the first real call is first."""
     if not any(operator(node) == "If" for node in model.nodes):
         return []

@@ -9,7 +9,6 @@ import io
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -58,7 +57,7 @@ def import_model(model: Model, indices: Indices) -> Graph:
     for index, source in enumerate(model.nodes):
         outputs = tuple(name for name in source.output if name in used)
         graph.specs.update((name, model.spec(name)) for name in outputs)
-        bindings, opaque, work = [], None, _work(source, model)
+        bindings, opaque, work = [], None, work_of(source, model)
         if all(symbol.given for symbol in sizes.symbols_in([work])):
             graph.work += work
         try:
@@ -130,7 +129,7 @@ class _Importer:
         self.graph.variables.update(zip(outputs, variables, strict=True))
         return bindings
 
-    def _translate(self, node: onnx.NodeProto) -> tuple[list[Any], list[Expr]]:
+    def _translate(self, node: onnx.NodeProto) -> tuple[list[relax.Binding], list[Expr]]:
         builder = self.builder
         builder._begin_binding_block()
         try:
@@ -184,7 +183,7 @@ class _Importer:
         return self._variable(Weight(name, array.shape, array.dtype.name))
 
     def _tidy(
-        self, raw: list[Any], results: list[Expr]
+        self, raw: list[relax.Binding], results: list[Expr]
     ) -> tuple[list[tuple[Var, Expr]], list[Var]]:
         """One form for patterns: no aliases, one kind of reshape, weights as parameters."""
         replaced: dict[Var, Expr] = {}
@@ -276,7 +275,9 @@ def _signature(node: onnx.NodeProto, outputs: tuple[str, ...], model: Model) -> 
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def _work(node: onnx.NodeProto, model: Model) -> sizes.Size:
+def work_of(node: onnx.NodeProto, model: Model) -> sizes.Size:
+    """A rough count of its arithmetic."""
+
     def size(name: str) -> sizes.Size:
         return math.prod(d for d in model.spec(name).shape or () if not isinstance(d, str))
 

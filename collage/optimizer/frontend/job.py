@@ -3,22 +3,22 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from collage.errors import OptionError
 from collage.graph.model import Model
-from collage.graph.operators import record
+from collage.graph.operators import Trait, has, record
 from collage.optimizer.frontend import defaults, state
 from collage.optimizer.frontend.indices import Indices
-from collage.optimizer.frontend.load import load
+from collage.optimizer.frontend.load import Source, load
 from collage.optimizer.frontend.runnable import with_sizes
 from collage.optimizer.frontend.samples import checked, make_samples, points, read_given, split
 from collage.optimizer.frontend.shapes.covering import covering
 from collage.optimizer.frontend.shapes.inputs import by_name, fix_sizes
 from collage.optimizer.rewrites.clean import clean
 from collage.optimizer.rewrites.float16 import Float16
+from collage.optimizer.rewrites.rule import NoMatch, RacedRule
 from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 
@@ -36,16 +36,21 @@ class Job:
     notes: tuple[str, ...] = ()
     """What was decided about the inputs that the user may not expect."""
     real: tuple[Arrays, ...] = ()
-    """Under an error budget, those of `samples` that are the user's own."""
+    """Those of `samples` that are the user's own."""
     held_out: tuple[Arrays, ...] = ()
     """Under an error budget, real calls that are for the last check alone."""
 
+    @property
+    def guarded(self) -> bool:
+        """Whether one of its operators may refuse a call."""
+        return any(has(node, Trait.GUARDED) for node in self.model.nodes)
 
-def is_relax(source: Any) -> bool:
+
+def is_relax(source: Source) -> bool:
     return "tvm" in sys.modules and isinstance(source, sys.modules["tvm"].IRModule)
 
 
-def prepare(source: Any, options: Options, target: Callable[[], str] | None = None) -> Job:
+def prepare(source: Source, options: Options, target: Callable[[], str] | None = None) -> Job:
     """`target` is asked only for a float16 model, since finding it out imports the compiler."""
     given = read_given(options.inputs)
     if options.max_error is not None and (given or not options.dry_run):
@@ -97,14 +102,30 @@ def prepare(source: Any, options: Options, target: Callable[[], str] | None = No
     given = checked(model, job.indices, points.fitted(model, as_asked, given))
     if options.max_error is not None:
         given, held_out = split.split(given)
-        job = replace(job, real=tuple(given), held_out=tuple(held_out))
+        job = replace(job, held_out=tuple(held_out))
     if any(symbol.given for symbol in model.symbols):
         measured, rest = points.spread(model, job.indices, given, rng)
     else:
         first, *rest = make_samples(model, job.indices, given, rng)
         measured = [first]
     points.record(model, measured)
-    return replace(job, points=measured, samples=[*measured, *rest])
+    return replace(job, points=measured, samples=[*measured, *rest], real=tuple(given))
+
+
+def rewritten(job: Job, rule: type[RacedRule], options: Options) -> Job:
+    """With the graph that the rule offers. Raises `NotImplementedError` with why there is none."""
+    model = job.model.copy()
+    before, edit = {id(node): node for node in model.nodes}, rule(model, options)
+    edit.apply()
+    if not edit.applied and edit.refusals:
+        raise NotImplementedError(edit.refusals[0])
+    if not edit.applied:
+        raise NoMatch("the model does not have its pattern")
+    clean(model, symbolic=True, only=[node for node in model.nodes if id(node) not in before])
+    model.general = None  # whose values may no longer be this graph's, though they have its names
+    if set(model.symbols) - set(job.model.symbols):
+        points.record(model, job.points)
+    return replace(job, model=model, indices=Indices(model))
 
 
 def _needs_sizes(model: Model) -> bool:

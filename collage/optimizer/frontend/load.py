@@ -2,10 +2,11 @@
 
 import heapq
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
 import numpy as np
 import onnx
@@ -21,6 +22,12 @@ from collage.optimizer import workloads
 from collage.runtime import source as origin
 from collage.runtime.spec import NATIVE_DTYPES
 
+if TYPE_CHECKING:
+    from tvm import IRModule
+
+Source = Union[str, os.PathLike[str], onnx.ModelProto, Model, "IRModule"]
+"""A model as a caller gives it."""
+
 _EXPORT = "Give an ONNX file, such as one from torch.onnx.export, or try workload:resnet50."
 _WORTH_MAPPING, _WORTH_SERIALIZING = 16 << 20, 1 << 30  # bytes
 _SIGNATURES = {
@@ -29,32 +36,31 @@ _SIGNATURES = {
 }
 
 
-def read_proto(source: Any) -> tuple[onnx.ModelProto, Path | None]:
+def read_proto(source: Source) -> tuple[onnx.ModelProto, Path | None]:
     """The model less any external weights, and the folder that those are relative to."""
     return _read(source)[:2]
 
 
-def model_file(source: Any, folder: Path) -> Path:
+def model_file(source: Source, folder: Path) -> Path:
     """The model's own file, or else one that is written in `folder`."""
-    if not isinstance(source, onnx.ModelProto) and not str(source).startswith(workloads.PREFIX):
+    if isinstance(source, str | os.PathLike) and not str(source).startswith(workloads.PREFIX):
         return Path(source).expanduser().resolve()
     onnx.save(read_proto(source)[0], path := folder / "model.onnx")
     return path
 
 
-def _read(source: Any) -> tuple[onnx.ModelProto, Path | None, bytes]:
+def _read(source: Source) -> tuple[onnx.ModelProto, Path | None, bytes]:
     """With the file's own bytes, if there is one."""
     if isinstance(source, onnx.ModelProto):
         return source, None, b""
     if isinstance(source, str) and source.startswith(workloads.PREFIX):
         return workloads.build(source.removeprefix(workloads.PREFIX)), None, b""
-    try:
-        path = Path(source).expanduser()
-    except TypeError:
+    if not isinstance(source, str | os.PathLike):
         raise ModelError(
             "A model must be a path, an onnx.ModelProto or a Relax IRModule, "
             f"not {type(source).__name__}."
-        ) from None
+        )
+    path = Path(source).expanduser()
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -77,7 +83,7 @@ def _read(source: Any) -> tuple[onnx.ModelProto, Path | None, bytes]:
     raise ModelError(f"{path} is not an ONNX model. {_EXPORT}")
 
 
-def load(source: Any) -> Model:
+def load(source: Source) -> Model:
     """The model with its functions inlined and its nodes named and in order."""
     proto, folder, data = _read(source)
     try:

@@ -3,19 +3,19 @@
 import fnmatch
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from collage.errors import OptionError, UsageError
 from collage.graph.model import Model
 from collage.optimizer.frontend import branches, state
 from collage.optimizer.frontend.branches import Case
 from collage.optimizer.frontend.job import Job, is_relax, prepare
-from collage.optimizer.frontend.load import load
+from collage.optimizer.frontend.load import Source, load
 from collage.optimizer.frontend.samples import read_given
 from collage.optimizer.frontend.shapes.inputs import by_name
 from collage.optimizer.rewrites.clean import clean
+from collage.optimizer.rewrites.rule import raced_rules
 from collage.runtime.spec import Arrays
-from collage.settings.options import NATIVE, Options
+from collage.settings.options import ALL, NATIVE, Options
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plan:
     """The model with its branches, if a part has only one of them."""
     remarks: list[str] = field(default_factory=list)
     """Notes that are of no one part."""
-    source: Any = None
+    source: Source | None = None
     """The model as the user gave it."""
 
     @property
@@ -45,7 +45,9 @@ class Plan:
         return list(dict.fromkeys([*self.remarks, *own]))
 
 
-def planned(source: Any, options: Options, target: Callable[[], str]) -> Plan:
+def planned(source: Source, options: Options, target: Callable[[], str]) -> Plan:
+    if unknown := options.rewrite_modes.keys() - {ALL, *(known := raced_rules())}:
+        raise OptionError(f"--rewrites names {min(unknown)!r}. Choose from: {', '.join(known)}.")
     plan, levels = _for_one_cpu(source, options, target), options.levels
     parts = [
         replace(
@@ -63,7 +65,7 @@ def planned(source: Any, options: Options, target: Callable[[], str]) -> Plan:
     return replace(plan, parts=parts, source=source)
 
 
-def _for_one_cpu(source: Any, options: Options, target: Callable[[], str]) -> Plan:
+def _for_one_cpu(source: Source, options: Options, target: Callable[[], str]) -> Plan:
     if is_relax(source) or options.function:
         if options.fix or options.state:
             raise OptionError("fix= and state= are for ONNX models. Drop them.")

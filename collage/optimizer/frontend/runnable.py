@@ -1,7 +1,6 @@
 """Finding the sizes in a range at which a model can run, such as the multiples of 32."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from collage.graph.sizes import MOST_ENUMERATED, Symbol
 from collage.optimizer.frontend.shapes.conditions import Condition, conditions
 from collage.optimizer.frontend.shapes.inputs import fix_sizes
 from collage.optimizer.rewrites.clean import clean
+from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 from collage.settings.sizes import describe, plainest
 
@@ -19,10 +19,10 @@ _PROBES = np.arange(1, 129)
 _MOST_PROBED = 8192
 _MOST_RUNS = 16  # of good sizes, in one period
 
-Calls = Sequence[Mapping[str, Any]]
 
-
-def with_sizes(general: Model, options: Options, given: Calls) -> tuple[Model, list[str]]:
+def with_sizes(
+    general: Model, options: Options, given: Sequence[Arrays]
+) -> tuple[Model, list[str]]:
     """The model cleaned at the sizes that it can run, and notes on how those differ from the ask.
 
     Shapes are unknown past a node whose inputs may not fit, so each finding can lead to another.
@@ -52,7 +52,9 @@ def with_sizes(general: Model, options: Options, given: Calls) -> tuple[Model, l
         found |= narrower
 
 
-def _same_dimensions(required: list[Condition], named: set[Any], given: Calls) -> dict[str, str]:
+def _same_dimensions(
+    required: list[Condition], named: set[object], given: Sequence[Arrays]
+) -> dict[str, str]:
     """A file with no names for its dimensions cannot say that two inputs share their batch."""
     tied: dict[str, str] = {}
     for condition in (c for c in required if c.test is np.equal and len(c.symbols) == 2):
@@ -65,12 +67,12 @@ def _same_dimensions(required: list[Condition], named: set[Any], given: Calls) -
     return tied
 
 
-def _sizes_in(calls: Calls, symbol: Symbol) -> list[int]:
+def _sizes_in(calls: Sequence[Arrays], symbol: Symbol) -> list[int]:
     return [np.shape(call[symbol.anchor])[symbol.axis] for call in calls if symbol.anchor in call]
 
 
 def _narrowed(
-    symbol: Symbol, required: list[Condition], given: Calls, first: bool
+    symbol: Symbol, required: list[Condition], given: Sequence[Arrays], first: bool
 ) -> tuple[int | range, str] | None:
     """Fewer sizes for the symbol, and why, if some of its sizes cannot run."""
     asked = symbol.sizes

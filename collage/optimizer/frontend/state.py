@@ -4,7 +4,6 @@ import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,9 +14,8 @@ from collage.optimizer.frontend.shapes.conditions import conditions
 from collage.optimizer.frontend.shapes.inputs import fix_sizes
 from collage.optimizer.rewrites.clean import clean
 from collage.runtime import state
+from collage.runtime.spec import Arrays
 from collage.settings.options import Options
-
-Calls = Sequence[Mapping[str, Any]]
 
 _ANY_SIZE = range(1, 4097)
 
@@ -49,7 +47,9 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + ", ..." * (len(names) > 8)
 
 
-def with_masks(model: Model, options: Options, given: Calls) -> tuple[Options, list[str]]:
+def with_masks(
+    model: Model, options: Options, given: Sequence[Arrays]
+) -> tuple[Options, list[str]]:
     """The options with a mask as long as the past and the new tokens, whatever its size is called.
 
     One that has no name gets one in `model`.
@@ -78,7 +78,9 @@ def with_masks(model: Model, options: Options, given: Calls) -> tuple[Options, l
     return replace(options, dims=dims), notes
 
 
-def with_caches(model: Model, options: Options, given: Calls) -> tuple[Options, list[str]]:
+def with_caches(
+    model: Model, options: Options, given: Sequence[Arrays]
+) -> tuple[Options, list[str]]:
     """The options with the state's other dimensions, such as a head's size, as its readers need."""
     kept, past = _kept(model)
     named = (size for name in kept for size in model.spec(name).shape or ())

@@ -1,7 +1,8 @@
-"""Reading a placement's groups back from a report."""
+"""Reading a placement back from a report."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,36 @@ from collage.optimizer.placement.replay import FIX
 from collage.optimizer.report.data import FORMAT
 
 
-def read_groups(source: Path | Mapping[str, Any], when: str = "") -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class Replay:
+    groups: list[dict[str, Any]]
+    rewrites: list[str]
+    otherwise: list[dict[str, Any]] | None
+    """The groups for calls that fail a rewrite's guard."""
+
+
+def when_guarded(when: str) -> str:
+    return ", ".join(filter(None, [when, "calls that fail a guard"]))
+
+
+def read_placement(source: Path | Mapping[str, Any], when: str = "") -> Replay:
     """`when` names one of the ways that a model's branches can go."""
+
+    def groups(report: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [
+            dict(own, backend=str(own["backend"]).lower(), nodes=list(map(str, own["nodes"])))
+            for own in report["groups"]
+        ]
+
     try:
         report = json.loads(source.read_bytes()) if isinstance(source, Path) else source
-        others = report["branches"] if when and "branches" in report else ()
-        report = next((each for each in others if each["when"] == when), report)
-        version, groups = int(report["format"]), [dict(group) for group in report["groups"]]
-        for group in groups:
-            group.update(
-                backend=str(group["backend"]).lower(), nodes=list(map(str, group["nodes"]))
-            )
+        others = {each["when"]: each for each in dict(report).get("branches", ())}
+        report, plain = others.get(when, report), others.get(when_guarded(when))
+        used = [str(each["name"]) for each in report.get("rewrites", ()) if each["used"]]
+        version, replay = (
+            int(report["format"]),
+            Replay(groups(report), used, plain and groups(plain)),
+        )
     except OSError as error:
         raise OptionError(f"Cannot read --placement {source}: {error.strerror}. {FIX}") from None
     except (LookupError, TypeError, ValueError):
@@ -29,4 +49,4 @@ def read_groups(source: Path | Mapping[str, Any], when: str = "") -> list[dict[s
         raise OptionError(
             f"--placement has format {version}, newer than {FORMAT}. Upgrade Collage."
         )
-    return groups
+    return replay

@@ -48,7 +48,7 @@ def summary(report: Report, *extra: tuple[str, str]) -> str:
             ("Ranges", f"{_ranges(report)}; the other rows are for the first of these sizes:")
         )
         rows += [("", _point(point)) for point in report["points"]]
-    rows += _cases(report)
+    rows += _cases(report) + _rewrites(report)
     times: dict[str, float] = defaultdict(float)
     for group in groups:
         times[group["backend"]] += group["cost_ms"]
@@ -113,6 +113,16 @@ def _cases(report: Report) -> list[tuple[str, str]]:
         count, in_place = len(kept[0]["pairs"]), max(len(each["in_place"]) for each in kept)
         rows.append(("State", f"a stream keeps {count} values, {in_place} of them in place"))
     return rows
+
+
+def _rewrites(report: Report) -> list[tuple[str, str]]:
+    """Those that the model has the pattern of."""
+    texts = []
+    for each in (each for each in report.get("rewrites", ()) if each.get("matched")):
+        raced = f"{each['speedup']:.2f} times as fast" if "speedup" in each else ""
+        why = ", ".join(filter(None, [raced, each.get("reason")]))
+        texts.append(f"{each['name']}: {'used' if each['used'] else 'not used'}, {why}")
+    return [("" if index else "Rewrites", text) for index, text in enumerate(texts)]
 
 
 def _budget(report: Report) -> list[tuple[str, str]]:

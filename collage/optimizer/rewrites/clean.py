@@ -9,11 +9,14 @@ from collage.optimizer.rewrites.inference import infer_types, name_unknown_sizes
 from collage.optimizer.rewrites.rule import Stage, Step, rules, sweep
 
 
-def clean(model: Model, symbolic: bool = False) -> None:
-    """With `symbolic` the inputs have sizes, and one that is known only later becomes a symbol."""
+def clean(model: Model, symbolic: bool = False, only: list[onnx.NodeProto] | None = None) -> None:
+    """With `symbolic` the inputs have sizes, and one that is known only later becomes a symbol.
+
+    Nodes that are not in `only` have been through this, and have their types.
+    """
 
     def steps(*stages: Stage) -> list[Step]:
-        return [rule(model).attempt for stage in stages for rule in rules(stage).values()]
+        return [rule(model).attempt for stage in stages for rule in rules(stage)]
 
     def keep(node: onnx.NodeProto) -> None:
         if symbolic:
@@ -25,10 +28,11 @@ def clean(model: Model, symbolic: bool = False) -> None:
     limits.check_tensors(map(model.spec, model.inputs))
     drop_unread(model)
     opening = steps(Stage.OPEN, *[Stage.SPELL] * symbolic)
-    sweep(model, model.nodes, [*opening, lambda n: infer_types(n, model), *steps(Stage.FOLD), keep])
+    each = [*opening, lambda node: infer_types(node, model), *steps(Stage.FOLD), keep]
+    sweep(model, model.nodes if only is None else only, each)
     for stage in (Stage.FUSE, Stage.MERGE):
         drop_unread(model)
-        for rule in rules(stage).values():
+        for rule in rules(stage):
             rule(model).apply()
 
 

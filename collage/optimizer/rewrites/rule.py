@@ -5,7 +5,6 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import ClassVar
 
 import onnx
@@ -14,6 +13,7 @@ from collage.graph.model import Model
 from collage.graph.operators import Trait, has, operator
 from collage.graph.site import Rewrite
 from collage.graph.sizes import Undecided
+from collage.settings.options import Options
 
 Step = Callable[[onnx.NodeProto], list[onnx.NodeProto] | None]
 """Gives any new nodes, if it has dealt with this one."""
@@ -37,7 +37,9 @@ class Rule:
     """The operators that it starts from, with spaces between, or traits that those have."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
+        self.model, self.applied = model, False
+        self.refusals: list[str] = []
+        """Why it has left each node that it matched."""
 
     def matches(self, node: onnx.NodeProto) -> bool:
         if isinstance(self.pattern, Trait):
@@ -57,9 +59,33 @@ class Rule:
             return None
         try:
             self.rewrite(r := Rewrite(node, self.model))
-        except (NotImplementedError, Undecided):
+        except (NotImplementedError, Undecided) as reason:
+            doubt = "it needs to know " * isinstance(reason, Undecided)
+            self.refusals.append(f"at {node.name!r}, {doubt}{reason}")
             return None
+        self.applied = True
         return r.nodes
+
+
+class RacedRule(Rule):
+    """Offers a second graph, which is used if it is right, and faster on the user's calls.
+
+    It edits a copy of the cleaned model, with its sizes. The nodes that it adds get types and are
+    cleaned afterwards. One that overrides `apply` sets `applied`, or raises with its reason.
+    """
+
+    def __init__(self, model: Model, options: Options) -> None:
+        super().__init__(model)
+        self.options = options
+
+    def apply(self) -> None:
+        for node in list(self.model.nodes):  # and not the new ones, which have no types yet
+            if node in self.model:
+                self.attempt(node)
+
+
+class NoMatch(NotImplementedError):
+    """The model does not have a rule's pattern."""
 
 
 def sweep(model: Model, nodes: Iterable[onnx.NodeProto], steps: Sequence[Step]) -> None:
@@ -73,14 +99,21 @@ def sweep(model: Model, nodes: Iterable[onnx.NodeProto], steps: Sequence[Step]) 
                 break
 
 
+def rules(stage: Stage) -> list[type[Rule]]:
+    return [rule for rule in _by_name().values() if getattr(rule, "stage", None) is stage]
+
+
+def raced_rules() -> dict[str, type[RacedRule]]:
+    return {name: rule for name, rule in _by_name().items() if issubclass(rule, RacedRule)}
+
+
 @functools.cache
-def rules(stage: Stage) -> dict[str, type[Rule]]:
-    """By name, which is that of its file, with hyphens."""
-    found = {}
-    for file in pkgutil.iter_modules([str(Path(__file__).parent)]):
+def _by_name() -> dict[str, type[Rule]]:
+    """A rule's name is that of its file, with hyphens."""
+    found: dict[str, type[Rule]] = {}
+    for file in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
         module = importlib.import_module(f"{__package__}.{file.name}")
         for each in vars(module).values():
-            if isinstance(each, type) and each.__module__ == module.__name__:
-                if issubclass(each, Rule) and getattr(each, "stage", None) is stage:
-                    found[file.name.replace("_", "-")] = each
-    return found
+            if isinstance(each, type) and each.__module__ == module.__name__ != __name__:
+                found |= {file.name.replace("_", "-"): each} if issubclass(each, Rule) else {}
+    return dict(sorted(found.items()))

@@ -12,7 +12,7 @@ from collage.backends.tiled.codegen.frame import Frame, KernelWriter
 from collage.backends.tiled.codegen.writer import Pointer, Writer, div, shuffle, unravel
 from collage.graph import layout
 from collage.graph.graph import Var, op_name, permutation, shape_of
-from collage.graph.sizes import quotient
+from collage.graph.sizes import Size, quotient
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Strided:
     def reshape(self, shape: Sequence[int]) -> "Strided":
         if self.repeats > 1:
             raise Refusal("a reshape next to it needs a copy")
-        runs: list[tuple[int, int]] = []  # of evenly spaced elements, innermost last
+        runs: list[tuple[Size, int]] = []  # of evenly spaced elements, innermost last
         for size, stride in zip(self.shape, self.strides, strict=True):
             if size != 1:
                 outer = runs.pop()[0] if runs and runs[-1][1] == size * stride else 1

@@ -25,7 +25,7 @@ from collage.backends.tiled.codegen.writer import (
     round_up,
     shuffle,
 )
-from collage.graph.sizes import Dim, surely
+from collage.graph.sizes import Dim, bounds
 from collage.runtime.packing import Weight
 from collage.targets.cpu.target import CpuTarget
 
@@ -142,7 +142,7 @@ class Accumulators:
                     pairs = zip((splat(word, width) for word in words), own, strict=True)
                     total.set(microkernel.dot(total.get(), *itertools.chain(*pairs)))
 
-        if microkernel.sums == "int32" or surely(most or depth, _LONGEST_SUM):
+        if microkernel.sums == "int32" or (most or bounds(depth)[1]) <= _LONGEST_SUM:
             with k.loop(depth // unit) as number:
                 step(number)
         else:

@@ -57,7 +57,9 @@ def variants(match: Match, cpu: CpuTarget) -> Iterator[Variant]:
     if source.output[0] not in group.outputs:
         raise Refusal("only its cache is used")
     own, names = Grouped.of(source, graph.model), [*source.input, "", ""][:9]
-    names = [name if at < 6 or (at > 6 and own.turned) else "" for at, name in enumerate(names)]
+    names = [
+        name if at < 6 or (at > 6 and own.rotary_dims) else "" for at, name in enumerate(names)
+    ]
     frame = Frame(group, integers=source.input[5:7])
     operands = [name and graph.argument(name) for name in names]
     pairs = zip(names[3:5], source.output[1:], strict=True)
@@ -98,12 +100,12 @@ class _Kernel:
     @property
     def _each(self) -> int:
         """The heads of queries for each head of keys."""
-        return self.own.heads // self.own.shared
+        return self.own.heads // self.own.kv_heads
 
     def write(self, k: KernelWriter) -> None:
         own, (fewest, most) = self.own, bounds(self.own.length)
         for name in [name for name in self.outputs[1:] if name not in k]:  # nothing else reads it
-            k = k.plugged({name: k.scratch(own.batch * own.shared * own.total * own.depth)})
+            k = k.plugged({name: k.scratch(own.batch * own.kv_heads * own.total * own.depth)})
         rooms = k.let(k.room(self.outputs[1], own.total)), k.let(k.room(self.outputs[2], own.total))
         spare = _BLOCK * self._each * own.depth  # the last block reads on into it
         queries = k.scratch(own.batch * own.length * own.heads * own.depth + spare)
@@ -130,23 +132,23 @@ class _Kernel:
         ):
             apart = tirx.EQ(k.rooms[present], index(0)) if present in k.rooms else True
             if past:
-                with k.when(apart), k.parallel(own.batch * own.shared) as head:
+                with k.when(apart), k.parallel(own.batch * own.kv_heads) as head:
                     source, (start, _) = (
                         k[past] + head * own.past * own.depth,
-                        self._extent(k, div(head, own.shared)),
+                        self._extent(k, div(head, own.kv_heads)),
                     )
                     copy_rows(
                         k, source, caches.of(k, head, own.depth)[side], start, own.depth, lanes
                     )
-            with k.loop(own.batch * own.shared) as head:
-                start, _ = self._extent(k, div(head, own.shared))
+            with k.loop(own.batch * own.kv_heads) as head:
+                start, _ = self._extent(k, div(head, own.kv_heads))
                 end = caches.of(k, head, own.depth)[side] + (start + own.length) * own.depth
                 with k.loop(index(own.past) - start) as row:
                     k.fill(end + row * own.depth, own.depth)
 
     def _append(self, k: KernelWriter, caches: _Caches) -> None:
         own, depth = self.own, self.own.depth
-        widths = [count * depth for count in (own.heads, own.shared, own.shared)]
+        widths = [count * depth for count in (own.heads, own.kv_heads, own.kv_heads)]
         with k.parallel(own.batch * own.length) as token:
             item, place = map(k.let, unravel(token, (own.batch, own.length)))
             position = k.let(self._extent(k, item)[0] + place)
@@ -156,8 +158,8 @@ class _Kernel:
                 else k.pin(k[self.operands[at]] + token * widths[at])
                 for at in range(3)
             )
-            with k.loop(own.shared) as shared:
-                head = k.let(item * own.shared + shared)
+            with k.loop(own.kv_heads) as shared:
+                head = k.let(item * own.kv_heads + shared)
                 keys, values = (each + position * depth for each in caches.of(k, head, depth))
                 self._turn(k, key + shared * depth, keys, position, 1.0)
                 copy_rows(k, value + shared * depth, values, 1, depth, self.tile.lanes)
@@ -170,7 +172,7 @@ class _Kernel:
     def _turn(
         self, k: KernelWriter, x: Pointer, into: Pointer, position: Expr, scale: float
     ) -> None:
-        own, half = self.own, self.own.turned // 2
+        own, half = self.own, self.own.rotary_dims // 2
         x, into = k.pin(x), k.pin(into)
 
         def pairs(at: Expr, count: int) -> None:
@@ -184,10 +186,10 @@ class _Kernel:
             k.store(into + (first + gap), b * cosine + a * sine, step)
 
         def plain(at: Expr, count: int) -> None:
-            k.store(into + (own.turned + at), (x + (own.turned + at)).load(count) * scale)
+            k.store(into + (own.rotary_dims + at), (x + (own.rotary_dims + at)).load(count) * scale)
 
         k.tiles(half, self.tile.lanes, pairs)
-        k.tiles(own.depth - own.turned, self.tile.lanes, plain)
+        k.tiles(own.depth - own.rotary_dims, self.tile.lanes, plain)
 
     def _first_seen(self, position: Expr) -> Expr:
         return tirx.max(position + (1 - self.own.window), 0) if self.own.window else index(0)
@@ -240,13 +242,13 @@ class _Kernel:
 
     def _one_token(self, k: KernelWriter, caches: _Caches) -> None:
         own, each, lanes = self.own, self._each, self.tile.lanes
-        heads, size = own.batch * own.shared, round_up(own.depth + 2, lanes)
+        heads, size = own.batch * own.kv_heads, round_up(own.depth + 2, lanes)
         most = self.threads // math.gcd(min(samples(heads)), self.threads)
         parts = k.let(least(most, ceil_div(index(own.total), _KEYS_A_PART))) if most > 1 else 1
         partial = k.scratch(heads * most * each * size)
         with k.parallel(index(heads) * parts) as task:
             head, part = k.let(div(task, parts)), k.let(mod(task, parts))
-            position, length = self._extent(k, div(head, own.shared))
+            position, length = self._extent(k, div(head, own.kv_heads))
             first = k.let(self._first_seen(position))
             share = k.let(ceil_div(length - first, parts))
             first = k.let(first + part * share)
@@ -304,9 +306,9 @@ class _Kernel:
     def _pack(self, k: KernelWriter, caches: _Caches, panels: Expr) -> Pointer:
         """Each head's keys in panels. Past the last key, a panel holds whatever was there."""
         own, width, lanes = self.own, self.tile.columns, self.tile.lanes
-        packed = k.scratch(own.batch * own.shared * panels * width * own.depth)
-        with k.parallel(own.batch * own.shared * panels) as task:
-            head, panel = map(k.let, unravel(task, (own.batch * own.shared, panels)))
+        packed = k.scratch(own.batch * own.kv_heads * panels * width * own.depth)
+        with k.parallel(own.batch * own.kv_heads * panels) as task:
+            head, panel = map(k.let, unravel(task, (own.batch * own.kv_heads, panels)))
             into = k.pin(packed + task * width * own.depth)
             keys = k.pin(caches.of(k, head, own.depth)[0] + panel * width * own.depth)
             count = k.let(least(width, index(own.total) - panel * width))
@@ -327,9 +329,9 @@ class _Kernel:
         panels, tokens = ceil_div(own.total, tile.columns), max(_BLOCK // each, 1)
         packed, rows = self._pack(k, caches, panels), tokens * each
         blocks, stride = ceil_div(own.length, tokens), panels * tile.columns + tile.lanes
-        with k.parallel(own.batch * own.shared * blocks) as task:
-            item, shared, block = map(k.let, unravel(task, (own.batch, own.shared, blocks)))
-            head, first = k.let(item * own.shared + shared), k.let(block * tokens)
+        with k.parallel(own.batch * own.kv_heads * blocks) as task:
+            item, shared, block = map(k.let, unravel(task, (own.batch, own.kv_heads, blocks)))
+            head, first = k.let(item * own.kv_heads + shared), k.let(block * tokens)
             start, length = self._extent(k, item)
             lowest = k.let(div(self._first_seen(start + first), tile.columns))
             offset = k.let(lowest * tile.columns)
@@ -362,7 +364,7 @@ class _Kernel:
 
             def finish(row: Expr, column: Expr, vector: Expr) -> None:
                 token = first + div(index(row), each)
-                place = ((item * own.length + token) * own.shared + shared) * each + mod(
+                place = ((item * own.length + token) * own.kv_heads + shared) * each + mod(
                     index(row), each
                 )
                 with k.when(token < index(own.length)):

@@ -35,6 +35,7 @@ from collage.backends.tiled.formats.integers import IntegerFormat
 from collage.graph import layout
 from collage.graph.graph import Node, Var, op_name
 from collage.graph.group import Group
+from collage.graph.operators import Trait, has
 from collage.runtime.packing import Weight
 from collage.targets.cpu.target import CpuTarget
 
@@ -46,7 +47,7 @@ _LOWEST = {"uint8": 0, "int8": -128}
 def variants(group: Group, node: Node, cpu: CpuTarget) -> Iterator[Variant]:
     operands, specs = operands_of(group, node), group.graph.specs
     filters, channels, *_ = operands.weight.shape
-    if "Conv" not in node.op:
+    if not has(node.source, Trait.CONVOLUTION):
         rows = math.prod(specs[operands.source].dims[:-1])
         geometry = Geometry(1, channels, filters, 1, (Axis(rows, rows, 1, 1, 1, 0, 0),))
         frame = QuantizedFrame(group, integers=node.outputs)
@@ -64,7 +65,7 @@ def variants(group: Group, node: Node, cpu: CpuTarget) -> Iterator[Variant]:
     exact = _in_integers(frame, node, operands, geometry, planar, cpu)
     yield from exact
     is_slow = any(variant.settings.microkernel.run < 4 for variant in exact)
-    if node.op == "Conv" and operands.point == 0 and is_slow and not planar:
+    if has(node.source, Trait.PRODUCT) and operands.point == 0 and is_slow and not planar:
         yield from _in_floats(frame, node, operands, geometry, cpu)
 
 
@@ -81,7 +82,7 @@ def _epilogue(
 
     def load(label: str, array: np.ndarray) -> Term:
         weight = worked_out(graph, f"{node.index}/{label}", array.astype(np.float32))
-        trailing = [1] * (len(frame.shape) - 2) if "Conv" in node.op else []
+        trailing = [1] * (len(frame.shape) - 2) if has(node.source, Trait.CONVOLUTION) else []
         return Term("load", argument=weight, shape=(len(array), *trailing))
 
     value = ANCHOR

@@ -21,6 +21,7 @@ from collage.backends.tiled.families import convolution, window
 from collage.backends.tiled.offering import in_float32
 from collage.graph import layout
 from collage.graph.group import Group
+from collage.graph.operators import Trait, has
 from collage.runtime.packing import Weight
 from collage.targets.cpu.target import CpuTarget
 
@@ -48,7 +49,8 @@ def _geometry(group: Group) -> Geometry:
 
 def _is_pointwise(group: Group) -> bool:
     geometry = _geometry(group)
-    return geometry.pointwise and geometry.groups == 1 and group.nodes[0].op == "Conv"
+    convolves = has(group.nodes[0].source, Trait.CONVOLUTION)
+    return geometry.pointwise and geometry.groups == 1 and convolves
 
 
 def _image(group: Group) -> str:

@@ -35,7 +35,7 @@ def kind_of(call: Expr) -> str | None:
     return "impure" if isinstance(call.op, relax.ExternFunc) else _KINDS.get(op_name(call))
 
 
-def result_types(call: Expr) -> list[Any]:
+def result_types(call: Expr) -> list[relax.Type]:
     """Empty if it gives anything but tensors of fixed shapes, since then nothing may use that."""
     return leaves(call.ty) if all(map(is_fixed, leaves(call.ty))) else []
 

@@ -1,7 +1,6 @@
 """Walking a Relax function's bindings, and writing each as nodes."""
 
 import itertools
-from typing import Any
 
 import tvm
 from tvm import relax
@@ -25,7 +24,7 @@ from collage.optimizer.frontend.load import describe
 _EXPORTERS = arithmetic.EXPORTERS | layers.EXPORTERS | movement.EXPORTERS
 
 
-def export(module: Any) -> Model:
+def export(module: tvm.IRModule) -> Model:
     """The `main` of a module from `function.standalone`. Names are those of its variables."""
     function, walker = module["main"], _Walker(module)
     writer, model = walker.writer, walker.writer.model
@@ -43,7 +42,7 @@ def export(module: Any) -> Model:
 
 
 class _Walker:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: tvm.IRModule) -> None:
         self.writer, self._module = Writer(), module
         self.values: dict[Var, Value] = {}
         self._calls, self._node_names = calls.Calls(self.writer), Writer()
@@ -135,7 +134,7 @@ class _Walker:
             sides.append(self.sequence(body, call.op("And", outer, holds) if outer else holds))
         self.writer.scope = scope
 
-        def choose(yes: Value, no: Value, kind: Any) -> Value:
+        def choose(yes: Value, no: Value, kind: relax.Type) -> Value:
             if isinstance(kind, relax.TupleType):
                 return tuple(itertools.starmap(choose, zip(yes, no, kind.fields, strict=False)))
             if yes is None or no is None:

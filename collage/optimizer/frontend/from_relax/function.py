@@ -1,7 +1,6 @@
 """Choosing a module's function, and giving it fixed sizes and no calls of other functions."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,14 +13,14 @@ from collage.graph.graph import dtype_of
 from collage.graph.model import Model
 from collage.optimizer.frontend.from_relax.writer import leaves
 from collage.optimizer.frontend.shapes.inputs import fix_sizes
-from collage.runtime.spec import NATIVE_DTYPES
+from collage.runtime.spec import NATIVE_DTYPES, Arrays
 from collage.settings.options import Options
 
 OUTPUTS = "collage.outputs"
 """The attribute that keeps the outputs' names, which TVM's passes would change."""
 
 
-def standalone(module: Any, options: Options, given: Sequence[Mapping[str, Any]]) -> Any:
+def standalone(module: tvm.IRModule, options: Options, given: Sequence[Arrays]) -> tvm.IRModule:
     """A module of the function as `main`, and the TIR that it calls. Dead pure code is gone."""
     functions = {v.name_hint: f for v, f in module.functions_items()}
     relaxed = {name: f for name, f in functions.items() if isinstance(f, relax.Function)}
@@ -51,7 +50,7 @@ def standalone(module: Any, options: Options, given: Sequence[Mapping[str, Any]]
     return alone
 
 
-def _names(value: Any, default: str, bound: Mapping[Any, Any]) -> list[str]:
+def _names(value: relax.Expr, default: str, bound: Mapping[relax.Var, relax.Expr]) -> list[str]:
     """For each tensor in a result, the name of the variable that holds it."""
     name = value.name if isinstance(value, relax.Var) else default
     if not isinstance(value.ty, relax.TupleType):
@@ -63,7 +62,7 @@ def _names(value: Any, default: str, bound: Mapping[Any, Any]) -> list[str]:
     return [n for i, field in enumerate(value.fields) for n in _names(field, f"{name}_{i}", bound)]
 
 
-def _with_weights(function: Any) -> Any:
+def _with_weights(function: relax.Function) -> relax.Function:
     """An importer can leave the weights as last parameters, with their values as an attribute."""
     weights = function.attrs.get("params") if function.attrs else None
     if not weights:
@@ -72,7 +71,9 @@ def _with_weights(function: Any) -> Any:
     return function.without_attr("params").bind_params(dict(pairs))
 
 
-def _sizes(function: Any, options: Options, given: Sequence[Mapping[str, Any]]) -> dict[Any, int]:
+def _sizes(
+    function: relax.Function, options: Options, given: Sequence[Arrays]
+) -> dict[relax.Var, int]:
     """A number for each symbol, by the same rules as for an ONNX model."""
     sizes = [
         *options.dims.items(),
@@ -98,7 +99,7 @@ def _sizes(function: Any, options: Options, given: Sequence[Mapping[str, Any]]) 
     }
 
 
-def _declared(parameter: Any) -> onnx.TypeProto:
+def _declared(parameter: relax.Var) -> onnx.TypeProto:
     kind = parameter.ty
     typed = isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr)
     if not typed or kind.dtype is None or dtype_of(parameter) not in NATIVE_DTYPES:

@@ -4,7 +4,6 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import tvm
 from tvm import relax
@@ -22,7 +21,7 @@ def gradient_name(parameter: str) -> str:
     return f"{parameter}.grad"
 
 
-def differentiate(module: Any, owners: Mapping[str, str]) -> Any:
+def differentiate(module: tvm.IRModule, owners: Mapping[str, str]) -> tvm.IRModule:
     """`main` of a `function.standalone` module, giving the loss and then the gradients.
 
     `owners` maps each parameter to itself, or to the one whose storage it shares.
@@ -51,7 +50,7 @@ def differentiate(module: Any, owners: Mapping[str, str]) -> Any:
     return module
 
 
-def _tied(function: Any, owners: Mapping[str, str]) -> Any:
+def _tied(function: relax.Function, owners: Mapping[str, str]) -> relax.Function:
     by_name = {parameter.name: parameter for parameter in function.params}
     twins = {name: owner for name, owner in owners.items() if owner != name}
     aliases = [relax.VarBinding(by_name[name], by_name[owner]) for name, owner in twins.items()]
@@ -60,7 +59,7 @@ def _tied(function: Any, owners: Mapping[str, str]) -> Any:
     return relax.Function(kept, body, function.ret_ty, attrs=function.attrs)
 
 
-def _named(function: Any, names: list[str]) -> Any:
+def _named(function: relax.Function, names: list[str]) -> relax.Function:
     """It returns `(loss, (gradients))`. This gives them flat, and with these names."""
     loss, gradients = function.body.body.fields[0], function.body.body.fields[1]
     values = [loss, *gradients.fields]
@@ -74,7 +73,7 @@ def _named(function: Any, names: list[str]) -> Any:
 class _Simplifier(relax.PyExprMutator):
     """Writes operators that have no gradient in terms of those that have."""
 
-    def visit_call_(self, call: Any) -> Any:
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
         name = op_name(call).removeprefix("relax.")
         return _FORMS[name](call, *call.args) if name in _FORMS else call
@@ -118,18 +117,18 @@ _FORMS: dict[str, Callable[..., Expr]] = {
 }
 
 
-def _relu(result: Expr, call: Expr, slope: Expr, builder: Any) -> list[Expr]:
+def _relu(result: Expr, call: Expr, slope: Expr, builder: relax.BlockBuilder) -> list[Expr]:
     """At 0 it is 0, as in PyTorch. TVM's is 1 there, and zeros are common."""
     zero = _number(0, result)
     return [op.where(result > zero, slope, zero)]
 
 
-def _erf(result: Expr, call: Expr, slope: Expr, builder: Any) -> list[Expr]:
+def _erf(result: Expr, call: Expr, slope: Expr, builder: relax.BlockBuilder) -> list[Expr]:
     (x,) = call.args
     return [slope * op.exp(-(x * x)) * _number(2 / math.sqrt(math.pi), x)]
 
 
-def _scatter(result: Expr, call: Expr, slope: Expr, builder: Any) -> list[Expr]:
+def _scatter(result: Expr, call: Expr, slope: Expr, builder: relax.BlockBuilder) -> list[Expr]:
     if call.attrs.reduction != "add":
         raise ValueError("only a scatter that adds has a gradient")
     indices = call.args[1]
@@ -156,7 +155,7 @@ def _lent_rules() -> Iterator[None]:
         yield
 
 
-def _set_rule(operator: Any, rule: Any) -> None:
+def _set_rule(operator: tvm.ir.Op, rule: object) -> None:
     operator.reset_attr(_RULE)
     if rule is not None:
         operator.set_attr(_RULE, rule)

@@ -16,7 +16,7 @@ from collage.runtime.spec import Arrays
 
 @relax.expr_functor.mutator
 class _Stubber(relax.PyExprMutator):
-    def visit_call_(self, call: Any) -> Any:
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
         if not calls.kind_of(call):
             return self.visit_expr_post_order(call)
         if not (kinds := calls.result_types(call)):
@@ -27,6 +27,7 @@ class _Stubber(relax.PyExprMutator):
 
 def answers(model: Model, samples: Sequence[Arrays]) -> list[Arrays]:
     """To be run in a process of its own: TVM checks no index."""
+    assert model.origin is not None
     module = model.origin.clone()
     module["main"] = _Stubber(module).visit_expr(module["main"])
     target = tvm.target.Target("llvm")

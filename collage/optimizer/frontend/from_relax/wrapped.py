@@ -1,7 +1,6 @@
 """Calls that have no ONNX form. Each is kept whole in a node, and comes out again on import."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import onnx
 import tvm
@@ -13,10 +12,10 @@ from collage.optimizer.frontend.from_relax.writer import Value, Writer, leaves, 
 from collage.runtime.ffi import tvm_ffi
 
 
-def pack(writer: Writer, call: Expr, args: Sequence[Value], module: Any) -> Value:
-    operands: dict[str, Any] = {}
+def pack(writer: Writer, call: Expr, args: Sequence[Value], module: tvm.IRModule) -> Value:
+    operands: dict[str, relax.Var] = {}
 
-    def detached(value: Value, kind: Any) -> Expr:
+    def detached(value: Value, kind: relax.Type) -> Expr:
         if isinstance(value, tuple):
             return relax.Tuple([detached(*pair) for pair in zip(value, kind.fields, strict=True)])
         if isinstance(value, str):
@@ -33,7 +32,7 @@ def pack(writer: Writer, call: Expr, args: Sequence[Value], module: Any) -> Valu
     return nested(call.ty, iter(writer.own(name, operands, leaves(call.ty), relax=text)))
 
 
-def unpack(node: onnx.NodeProto, inputs: Sequence[Expr], builder: Any) -> Expr:
+def unpack(node: onnx.NodeProto, inputs: Sequence[Expr], builder: relax.BlockBuilder) -> Expr:
     operands, call, *kernels = tvm.ir.load_json(attributes(node)["relax"].decode())
     given = dict(zip(operands, inputs, strict=True))
 

@@ -44,7 +44,9 @@ class Writer:
         self.model.nodes.append(node)
         return outputs
 
-    def own(self, kind: str, inputs: Iterable[str], types: Sequence[Any], **more: Any) -> list[str]:
+    def own(
+        self, kind: str, inputs: Iterable[str], types: Sequence[relax.Type], **more: Any
+    ) -> list[str]:
         """A node that only Collage knows, with outputs of these Relax types."""
         self.model.opsets[RELAX_DOMAIN] = 1
         outputs = self.node(kind, inputs, len(types), RELAX_DOMAIN, **more)
@@ -52,12 +54,12 @@ class Writer:
             self.declare(name, relax_type)
         return outputs
 
-    def constant(self, value: Any, dtype: str | None = None) -> str:
+    def constant(self, value: object, dtype: str | None = None) -> str:
         name = self.fresh(f"{self.scope}/constant")
         self.model.constants[name] = np.asarray(value, dtype)
         return name
 
-    def declare(self, name: str, relax_type: Any) -> None:
+    def declare(self, name: str, relax_type: relax.Type) -> None:
         if not is_fixed(relax_type):
             raise ModelError(
                 f"The variable {self.scope!r} holds {relax_type}, and Collage needs tensors whose "
@@ -99,7 +101,7 @@ class RelaxCall:
         """Of the first argument's type."""
         return self.writer.constant(value, self.dtype())
 
-    def integers(self, values: Any) -> str:
+    def integers(self, values: object) -> str:
         return self.writer.constant(values, "int64")
 
     def reshape(self, value: str, shape: Iterable[int]) -> str:
@@ -125,11 +127,11 @@ Exporter = Callable[[RelaxCall], Value]
 """Writes a call as ONNX nodes. `NotImplementedError` keeps it as Relax, which no engine takes."""
 
 
-def element(dtype: Any) -> int:
+def element(dtype: object) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(str(dtype))))
 
 
-def is_fixed(kind: Any) -> bool:
+def is_fixed(kind: relax.Type) -> bool:
     return (
         isinstance(kind, relax.TensorType)
         and isinstance(kind.shape, relax.ShapeExpr)
@@ -139,14 +141,14 @@ def is_fixed(kind: Any) -> bool:
     )
 
 
-def leaves(kind: Any) -> list[Any]:
+def leaves(kind: relax.Type) -> list[relax.Type]:
     """The types in a type, with tuples opened."""
     if isinstance(kind, relax.TupleType):
         return [leaf for field in kind.fields for leaf in leaves(field)]
     return [kind]
 
 
-def nested(kind: Any, items: Any, join: Callable[[list[Any]], Any] = tuple) -> Any:
+def nested(kind: relax.Type, items: Any, join: Callable[[list[Any]], Any] = tuple) -> Any:
     """Items from an iterator, one for each of a type's leaves, in that type's tuples."""
     if isinstance(kind, relax.TupleType):
         return join([nested(field, items, join) for field in kind.fields])

@@ -2,23 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from collage.graph.model import Model
 from collage.optimizer.frontend.shapes.inputs import by_name
+from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 from collage.settings.sizes import describe
 
 _ROOM = 1.25  # times the largest size seen, and as far below the smallest
 
 
-def covering(
-    model: Model, options: Options, given: Sequence[Mapping[str, Any]]
-) -> tuple[Options, list[str]]:
+def covering(model: Model, options: Options, given: Sequence[Arrays]) -> tuple[Options, list[str]]:
     """The options with such ranges wherever they say nothing, and a note on each."""
     asked = by_name(options.input_shapes, model, "--input-shapes", "NAME:1x3x224x224")
     dims, shapes, notes = dict(options.dims), dict(asked), []

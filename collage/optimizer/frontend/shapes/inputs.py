@@ -11,7 +11,7 @@ import numpy as np
 from collage.errors import OptionError
 from collage.graph.model import Model
 from collage.graph.sizes import Symbol
-from collage.runtime.spec import NATIVE_DTYPES, TensorSpec, format_shape
+from collage.runtime.spec import NATIVE_DTYPES, Arrays, TensorSpec, format_shape
 from collage.settings.options import Options
 from collage.settings.sizes import ONLY_INPUT, Shape, describe
 
@@ -23,7 +23,7 @@ _Known = dict[str, tuple[Any, str]]
 def fix_sizes(
     model: Model,
     options: Options,
-    samples: Sequence[Mapping[str, Any]],
+    samples: Sequence[Arrays],
     found: Mapping[str, int | range | str] | None = None,
 ) -> None:
     """Take sizes from `--dim`, `--input-shapes` and `--inputs`, which must agree.
@@ -99,7 +99,7 @@ def _names_in(specs: Mapping[str, TensorSpec]) -> list[str]:
     return list(dict.fromkeys(s for s in sizes if isinstance(s, str) and s != _UNNAMED))
 
 
-def _check_dimensions(dims: Mapping[str, Any], specs: Mapping[str, TensorSpec]) -> None:
+def _check_dimensions(dims: Mapping[str, object], specs: Mapping[str, TensorSpec]) -> None:
     names = _names_in(specs)
     unnamed = [spec for spec in specs.values() if spec.shape is None or _UNNAMED in spec.shape]
     if dims and unnamed and not names:
@@ -112,7 +112,7 @@ def _check_dimensions(dims: Mapping[str, Any], specs: Mapping[str, TensorSpec]) 
 
 
 def _with_ranges(
-    spec: TensorSpec, shape: Shape, dims: dict[str, Any], taken: list[str]
+    spec: TensorSpec, shape: Shape, dims: dict[str, int | range | str], taken: list[str]
 ) -> TensorSpec:
     """With a name for each dimension that `shape` gives a range, which goes into `dims`."""
     sizes = list([_UNNAMED] * len(shape) if spec.shape is None else spec.shape)
@@ -155,7 +155,7 @@ def _mentions(text: str, sums: Mapping[str, str], names: set[str]) -> bool:
     return any(t in names or (t in others and _mentions(others[t], others, names)) for t in terms)
 
 
-def _check_names(flag: str, kind: str, given: Mapping[str, Any], known: list[str]) -> None:
+def _check_names(flag: str, kind: str, given: Mapping[str, object], known: list[str]) -> None:
     for name in given:
         if name not in known:
             fix = f"Use one of: {', '.join(known)}." if known else "It has none: drop the flag."
@@ -208,7 +208,7 @@ def _add_sums(sums: dict[str, str], sizes: _Known) -> None:
             )
 
 
-def _missing(specs: list[TensorSpec], sizes: Mapping[str, Any]) -> OptionError:
+def _missing(specs: list[TensorSpec], sizes: Mapping[str, object]) -> OptionError:
     names, flags = {}, {}
     for spec in specs:
         for symbol in spec.shape or ():
