@@ -38,7 +38,7 @@ class Trait(enum.Flag):
     RECURRENT = enum.auto()  # products, step after step
     NORMALIZES = enum.auto()
     REDUCES = enum.auto()
-    SUM = enum.auto()  # the reference adds its terms one by one, and drifts if they are many
+    SUM = enum.auto()  # a running sum, which the reference takes in float64 if it is long
     MEASURES = enum.auto()  # it reads only its input's shape
     CONTROL = enum.auto()  # it runs subgraphs, as its settings decide
     RANDOM = enum.auto()

@@ -11,8 +11,6 @@ from collage.graph.model import Model, reads, subgraphs
 from collage.graph.operators import Trait, copied, has, operator, record
 from collage.graph.site import Site
 
-_SHORT_SUM = 4096  # terms
-
 
 @dataclass
 class Answers:
@@ -26,7 +24,7 @@ class Answers:
     after_nan: set[str] = field(default_factory=set)
     """By any amount, if such a value comes in: the reference has no rule, or nobody can tell."""
     after_offset: set[str] = field(default_factory=set)
-    """By the reference's own error: it takes a variance from squares, or has a running sum."""
+    """By the reference's own error: it takes a variance from squares."""
 
 
 def answers(group: Group, narrow: bool) -> Answers:
@@ -46,7 +44,7 @@ def answers(group: Group, narrow: bool) -> Answers:
             stepped.update(outputs)  # the allowance lets these be one step off, but no more
         if inexact or not (has(node, Trait.EXACT | Trait.PICKS) or copied(node)):
             found.rounded.update(floats)
-        if inputs & found.after_offset or has(node, Trait.BY_SQUARES) or _drifts(node, model):
+        if inputs & found.after_offset or has(node, Trait.BY_SQUARES):
             found.after_offset.update(outputs)
         special = any(not graph.intervals[name].finite for name in inputs)
         unseen = not copied(node) and not graph.observed.issuperset(floats)
@@ -104,13 +102,6 @@ def masks(group: Group) -> set[str]:
 
 def is_float(model: Model, name: str) -> bool:
     return "float" in model.spec(name).dtype
-
-
-def _drifts(node: onnx.NodeProto, model: Model) -> bool:
-    if not has(node, Trait.SUM) or not is_float(model, node.input[0]):
-        return False
-    terms, sums = (model.spec(name).nbytes for name in (node.input[0], node.output[0]))
-    return terms > _SHORT_SUM * sums
 
 
 def _is_foreign(node: onnx.NodeProto) -> bool:

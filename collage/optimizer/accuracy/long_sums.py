@@ -12,10 +12,9 @@ from onnx import TensorProto, helper
 
 from collage.graph import sizes
 from collage.graph.model import Model
-from collage.graph.operators import operator
+from collage.graph.operators import Trait, has
 
 _LONG = 4096  # terms
-_SUMS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
 _AXES_ARE_AN_INPUT = 18  # the opset
 
 
@@ -23,7 +22,7 @@ def in_float64(nodes: Sequence[onnx.NodeProto], model: Model) -> list[onnx.NodeP
     """`model` has the sizes."""
     found = []
     for node in nodes:
-        if operator(node) not in _SUMS or not _is_long(node, model):
+        if not has(node, Trait.SUM) or not _is_long(node, model):
             found.append(node)
             continue
         wide, total, axes = (f"collage/float64/{node.output[0]}/{part}" for part in range(3))
