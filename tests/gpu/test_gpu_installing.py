@@ -155,7 +155,7 @@ def test_a_session_takes_and_gives_values_on_the_gpu(folder, tmp_path):
     binding.bind_input("x", "cuda", 0, np.float32, X.shape, x.data_ptr())
     binding.bind_output("twice", "cuda", 0, np.float32, X.shape, mine.data_ptr())
     binding.bind_output("square", "cuda")
-    memory.wait()  # the uploads are still in their queue
+    binding.synchronize_inputs()  # the uploads are still in their queue
     before = counts("host copies")
     session.run_with_iobinding(binding)
     assert counts("host copies") == before
