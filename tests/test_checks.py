@@ -10,6 +10,7 @@ from collage.optimizer import pipeline
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.optimizer.frontend.plan import planned
 from collage.optimizer.report import terminal
+from collage.runtime.compare import Tolerance, compare
 from collage.settings.options import Options
 
 LAYERS, WIDTH = 3, 64
@@ -81,6 +82,18 @@ def test_a_quantized_decoder_with_two_layers_swapped_fails_the_last_check(monkey
     with pytest.raises(collage.CheckError, match="wrong values in 'logits'"):
         collage.optimize(quantized_decoder(), **SETTINGS)
     assert outcomes[0].errors["logits"] > 3 * report["tolerance"]["rtol"]
+
+
+def test_a_loose_output_may_have_a_few_wild_values_but_no_other_fault():
+    want = normal(10_000)
+    wild, broken = want.copy(), want.copy()
+    wild[0], broken[0] = 5, np.nan
+    tolerance = Tolerance(1e-4, slack={"y": 1.0}, shares={"y": 0.1}, loose=frozenset("y"))
+    passed, scaled, nan = (
+        compare({"y": got}, {"y": want}, tolerance) for got in (wild, 1.2 * want, broken)
+    )
+    assert (passed.fault, passed.errors) == (None, {})
+    assert "root mean square" in scaled.fault and "must be exact" in nan.fault
 
 
 def chaotic(gain):

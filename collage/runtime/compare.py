@@ -1,7 +1,6 @@
 """What "the same answers" means."""
 
 import math
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +28,7 @@ class Tolerance:
     steady: frozenset[str] = frozenset()
     """Those of `shares` whose own root mean square may move by only a tenth as much."""
     loose: frozenset[str] = frozenset()
-    """Those whose slack is so wide that their error is not worth giving."""
+    """Those of `shares` whose largest difference says nothing, and is neither judged nor given."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,9 @@ def compare(got: Arrays, expected: Arrays, tolerance: Tolerance) -> Verdict:
         scale = max(scale, tolerance.floors.get(name, 0.0))
         allowed = max(tolerance.atol + tolerance.rtol * scale, slack)
         errors[name] = difference / scale if scale else difference
-        if name in tolerance.loose:
+        if name in tolerance.loose and math.isfinite(difference):
             del errors[name]
-            if slack > scale / 2 and name in tolerance.shares:  # a few elements may be anything
-                allowed = sys.float_info.max
-        if fault is None and not difference <= allowed:
+        elif fault is None and not difference <= allowed:
             fault = f"wrong values in {name!r}: " + (
                 f"relative error {errors[name]:.2g}, where {allowed / (scale or 1):.2g} is allowed"
                 if math.isfinite(difference)

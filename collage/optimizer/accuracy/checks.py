@@ -92,11 +92,12 @@ class Checks:
                 f"data, right answers may have a relative error of {worst:.2g}. Each group was "
                 f"checked by itself. {fix}"
             )
-        if count := sum(bool(tolerance.loose) for _, _, tolerance in self.calls):
+        if loose := [call for call in self.calls if call[2].loose]:
+            typical = max(_allowed(call, name)[1] for call in loose for name in call[2].loose)
             notes.append(
-                f"On {count} of the {len(self.calls)} calls that were checked, rounding alone "
-                f"moves some outputs so far that they were allowed more than {_MOST}. The largest "
-                "error leaves those out."
+                f"On {len(loose)} of the {len(self.calls)} calls that were checked, rounding alone "
+                "moves a few values too far to judge them. There, the outputs that have them were "
+                f"held only to a relative L2 error of {typical:.2g}."
             )
         return notes
 
@@ -161,11 +162,11 @@ def _unchecked(calls: Sequence[Check]) -> list[str]:
 
 
 def _with_loose(calls: list[Check]) -> list[Check]:
-    """Marks where an output that other calls check closely has a wide slack."""
+    """Marks where an output that other calls check closely is left to its root mean square."""
     unchecked, marked = _unchecked(calls), []
     for call in calls:
         inputs, expected, tolerance = call
-        loose = frozenset(n for n in tolerance.slack if n not in unchecked and _is_wide(call, n))
+        loose = frozenset(n for n in tolerance.shares if n not in unchecked and _is_wide(call, n))
         marked.append((inputs, expected, replace(tolerance, loose=loose)))
     return marked
 
