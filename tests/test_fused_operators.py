@@ -157,6 +157,18 @@ def test_only_the_mask_makes_an_attention_give_zeros(backend):
 
 
 @pytest.mark.slow
+def test_a_report_replays_though_an_operator_is_now_spelled_otherwise():
+    kind = "float[1,2,4,8]"
+    text = f"g ({kind} q, bool[4,4] m) => (z) {{ y = Attention(q, q, q, m)  z = Exp(y) }}"
+    model, call = parse(text, 23), {"q": normal(1, 2, 4, 8), "m": np.tri(4, dtype=bool)}
+    groups = [{"backend": "tvm-tiled", "nodes": ["y"]}, {"backend": "onnxruntime", "nodes": ["z"]}]
+    options = {"backends": "tvm-tiled,onnxruntime", "placement": {"format": 1, "groups": groups}}
+    module = collage.optimize(model, **options)
+    assert placed(module)["z"] == "onnxruntime" and "y/Softmax" in placed(module)
+    assert_same(module.run(call), expected(model, call))
+
+
+@pytest.mark.slow
 def test_the_standard_attention_of_a_decoder_keeps_its_cache_in_place():
     text = """g (float[1,n,32] q, float[1,n,16] k, float[1,2,p,8] past_k, float[1,2,p,8] past_v)
         => (y, present_k, present_v) { v = Neg(k)  y, present_k, present_v =

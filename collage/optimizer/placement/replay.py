@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from collage.backends.api import Calibration, Match, Narrow
+from collage.backends.registry import UNTUNED
 from collage.errors import OptionError
+from collage.graph.model import Model
+from collage.graph.operators import record
 from collage.optimizer.candidates.catalog import Catalog
 from collage.optimizer.candidates.offers import ONE_THREAD, Candidate, Offers
 from collage.optimizer.placement.placer import Placement, Placer
@@ -18,11 +21,19 @@ def candidates(
 ) -> list[Candidate]:
     """Each group's own variant or, where this machine has none of that name, all of them."""
     by_name = {node.name: node.index for node in catalog.graph.nodes}
-    named = sorted(name for group in groups for name in group["nodes"])
-    if named != sorted(by_name):
-        odd = sorted(set(named) ^ set(by_name)) or ["a node that it has twice"]
-        raise OptionError(f"--placement and the model differ, first in {odd[0]!r}. {FIX}")
-    found = []
+    groups = _still_fitting(catalog.graph.model, groups)
+    left = {by_name[name] for name in by_name.keys() - {n for g in groups for n in g["nodes"]}}
+    found = [
+        candidate
+        for name, offers in catalog.offers.items()
+        for match in (offers.cover(left & catalog.allowed(name)) if left else ())
+        for candidate in offers.candidates(match)
+    ]
+    untuned = catalog.offers[UNTUNED]
+    found += [
+        c for at in left for match in untuned.exactly((at,)) for c in untuned.candidates(match)
+    ]
+    found = list(dict.fromkeys(found))
     for group in groups:
         name, indices = group["backend"], tuple(sorted(by_name[node] for node in group["nodes"]))
         if name not in catalog.offers:
@@ -46,6 +57,23 @@ def candidates(
         ] or offered
     catalog.candidates += found
     return found
+
+
+def _still_fitting(model: Model, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Less those in a fused operator that the report's release spelled in other nodes."""
+    fused = {node.name for node in (model.general or model).nodes if record(node).spelling}
+
+    def owner(name: str) -> str:
+        return name if name in fused else name.rpartition("/")[0]
+
+    named = [name for group in groups for name in group["nodes"]]
+    odd = sorted(set(named) ^ {node.name for node in model.nodes})
+    wrong = [name for name in odd if owner(name) not in fused]
+    if wrong or len(set(named)) < len(named):
+        first = wrong[0] if wrong else "a node that it has twice"
+        raise OptionError(f"--placement and the model differ, first in {first!r}. {FIX}")
+    respelled = set(map(owner, odd))
+    return [group for group in groups if respelled.isdisjoint(map(owner, group["nodes"]))]
 
 
 def _narrow(
