@@ -288,9 +288,17 @@ def ranged_images(s: Sketch) -> None:
 
 
 def ranged_attention(s: Sketch) -> None:
+    """An encoder's with its mask, and a decoder's over a cache."""
     query, key, value = (s.x("n", 2, "m", 8) for _ in range(3))
     scores = s.op("MatMul", query, s.op("Transpose", key, perm=[0, 1, 3, 2]))
     s.op("MatMul", s.op("Softmax", s.op("Add", scores, s.x("n", 1, 1, "m"))), value)
+    split = s.op("Reshape", s.x("n", "m", 24), s.constant([0, 0, 3, 8]))
+    query = s.op("Transpose", split, perm=[0, 2, 1, 3])
+    key = s.op("Transpose", s.x("n", 3, "total", 8), perm=[0, 1, 3, 2])
+    weights = s.op("Softmax", s.op("MatMul", query, key))
+    context = s.op("MatMul", weights, s.x("n", 3, "total", 8))
+    s.op("Reshape", s.op("Transpose", context, perm=[0, 2, 1, 3]), s.constant([0, 0, 24]))
+    s.op("Neg", s.x("past"))
 
 
 def ranged_products(s: Sketch) -> None:
@@ -425,7 +433,7 @@ CASES = (
     Case(embeddings, "tvm", "embedding", "bf16", variants="by rows*"),
     Case(narrow_layers, "tvm", "", "bf16", variants="*bfloat16*"),
     Case(ranged_images, "cudnn", _RANGED_LAYERS, dims=_over("n m")),
-    Case(ranged_attention, "cudnn", "attention_core", "bf16", dims=_over("n m")),
+    Case(ranged_attention, "cudnn", "attention attention_core", "bf16", dims=RANGES),
     Case(ranged_products, "cublas", "matmul_add_relu transposed_matmul", dims=_over("n m past")),
     Case(ranged_projections, "cublas", "parallel_products", "fp16", dims=_over("m")),
     Case(ranged_rows, "tvm", "add_softmax", "fp16", dims=_over("n m past"), variants="by rows*"),

@@ -11,7 +11,6 @@ from typing import Any
 
 from collage.backends.cudnn.call import CudnnOperation
 from collage.backends.registry import BUILT_IN, UNTUNED, Lineup
-from collage.backends.shared import nvidia
 from collage.cache import Cache, default_folder
 from collage.graph import form, layout, sizes
 from collage.optimizer.accuracy.magnitudes import beyond_float16
@@ -44,7 +43,7 @@ class Built:
     """Inputs, and the reference's outputs for them."""
     rtol: float
     graphs: list[Description] = field(default_factory=list)
-    """What it asks cuDNN to plan, at the most typical sizes."""
+    """What it asks cuDNN to plan."""
 
 
 class Workshop:
@@ -226,7 +225,8 @@ def write(case: Case | Mixture | NarrowEdges, gpu: Gpu, folder: Path) -> list[Sa
 def _cudnn_graphs(candidates: Sequence[Candidate]) -> list[Description]:
     operations = ((c.variant.settings, c.group) for c in candidates)
     return [
-        nvidia.typical(operation.description | {"constants": {}}, group)
+        question
         for operation, group in operations
         if isinstance(operation, CudnnOperation) and operation.runtime == "cudnn_graph"
+        for question in operation.questions(group)
     ]

@@ -9,7 +9,7 @@ from collage.backends.cudnn import attention, convolution, layers
 from collage.backends.cudnn.call import CudnnOperation
 from collage.backends.shared import nvidia, precision
 from collage.runtime.cuda import api as cuda_api
-from collage.runtime.externals import cudnn_graph, cudnn_layers
+from collage.runtime.externals import cudnn_graph, cudnn_layers, cudnn_lengths
 from collage.targets.base import Target
 
 _PLANS = 3
@@ -26,7 +26,7 @@ class Cudnn(nvidia.NvidiaLibrary):
         return f"{cudnn.backend_version_string()} (frontend {cudnn.__version__})"
 
     def sources(self) -> Sequence[Path]:
-        shared = (nvidia, precision, cudnn_graph, cudnn_layers)
+        shared = (nvidia, precision, cudnn_graph, cudnn_layers, cudnn_lengths)
         return [Path(__file__).parent, *(Path(str(module.__file__)) for module in shared)]
 
     def offered(self, match: Match, target: Target, narrowest: str) -> list[Variant]:
@@ -54,8 +54,9 @@ class Cudnn(nvidia.NvidiaLibrary):
         if call.runtime != "cudnn_graph" or not self.measurer:
             yield Variant(call.name, call.layouts, call)
             return
-        # The constants' recipes name weights, and equal graphs are to be planned only once.
-        question = nvidia.typical(call.description | {"constants": {}}, match.group)
-        for plan in self.ask(cudnn_graph.survey, question, _PLANS):
+        typical, *others = call.questions(match.group)
+        for question in others:
+            self.ask(cudnn_graph.survey, question, 1)
+        for plan in self.ask(cudnn_graph.survey, typical, _PLANS):
             planned = replace(call, description=call.description | {"plan": plan})
             yield Variant(f"{call.name} {plan}", call.layouts, planned)

@@ -12,25 +12,34 @@ from collage.backends.shared.nvidia import Strided
 from collage.backends.shared.precision import LARGEST, NARROW_TYPES
 from collage.graph import layout, sizes
 from collage.graph.form import Form
-from collage.graph.graph import op_name, permutation, shape_of
+from collage.graph.graph import dtype_of, op_name, permutation, shape_of
 
 
 def _scaled(x: Shape) -> Shape:
     return op("multiply", "divide")(x, scalar()) | x
 
 
+def _cast(x: Shape) -> Shape:
+    """Decoders are often written to take their softmax in float32, as cuDNN does anyway."""
+    return op("astype")(x) | x
+
+
+def _split() -> Shape:
+    return op("permute_dims")(op("reshape")(anything(), anything()))
+
+
 def _heads() -> Shape:
-    split = op("permute_dims")(op("reshape")(anything(), anything()))
-    return op("permute_dims")(split) | split | anything()
+    return op("permute_dims")(_split()) | _split() | anything()
 
 
 def _attention(query: Shape, key: Shape, value: Shape) -> Shape:
     scores = _scaled(op("matmul")(_scaled(query), _scaled(key)).named("scores"))
-    weights = op("nn.softmax")(op("add")(scores, anything()) | scores)
+    weights = _cast(op("nn.softmax")(_cast(op("add")(scores, anything()) | scores)))
     return op("matmul")(weights, value).named("context")
 
 
-_WHOLE = op("reshape")(op("permute_dims")(_attention(_heads(), _heads(), _heads())), anything())
+_KEYS = _split() | op("permute_dims")(_split() | anything()) | anything()
+_WHOLE = op("reshape")(op("permute_dims")(_attention(_heads(), _KEYS, _heads())), anything())
 _CORE = _attention(anything(), op("permute_dims")(anything()) | anything(), anything())
 PATTERNS = (Pattern("attention", _WHOLE), Pattern("attention_core", _CORE))
 
@@ -57,6 +66,8 @@ def calls(match: Match, precision: str) -> Iterator[CudnnOperation]:
             _give_mask(call, nvidia.strided(group, other), shape)
         elif name == "relax.nn.softmax" and int(step.attrs.axis) % 4 != 3:
             raise Refusal("its softmax is not over the keys")
+        elif name == "relax.astype" and dtype_of(step) not in (dtype, "float32"):
+            raise Refusal(f"it rounds its scores to {dtype_of(step)}")
         elif name == "relax.permute_dims":  # it writes the heads where they would be merged to
             merged = Strided("", shape_of(step), layout.strides(shape_of(step), layout.PLAIN))
             result = merged.permute(np.argsort(permutation(step)).tolist())

@@ -5,11 +5,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from collage.backends.api import Argument, Refusal
+from collage.backends.shared import nvidia
 from collage.backends.shared.precision import packed
 from collage.graph import layout
 from collage.graph.form import Form
 from collage.graph.graph import Expr, shape_of
 from collage.graph.group import Group
+from collage.runtime.cuda import plans as cuda_plans
+from collage.runtime.externals import cudnn_lengths
 from collage.runtime.packing import Weight
 
 FORMS = (layout.CHANNELS_LAST, layout.PLAIN)
@@ -71,6 +74,17 @@ class CudnnOperation:
         shape, order = group.graph.specs[name].dims, group.graph.layout(name, form)
         self.layouts[name] = Form(order, self.narrow)
         return image(shape, order if layout.differ(shape) else form)
+
+    def questions(self, group: Group) -> list[dict[str, Any]]:
+        """The graphs that cuDNN must be able to plan, the most typical first.
+
+        Attention at the least sizes may have one query, which is a case of its own to cuDNN.
+        """
+        # The constants' recipes name weights, and equal graphs are to be planned only once.
+        stored = cuda_plans.read(nvidia.blob(self.description | {"constants": {}}))
+        planned = cudnn_lengths.with_capacities(stored)
+        typical, least = (nvidia.at(planned, group, typical) for typical in (True, False))
+        return [typical] if planned is stored or least == typical else [typical, least]
 
     @property
     def rounded(self) -> list[Argument]:

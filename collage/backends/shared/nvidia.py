@@ -83,8 +83,13 @@ def blob(description: dict[str, Any]) -> bytes:
 
 def typical(description: dict[str, Any], group: Group) -> dict[str, Any]:
     """At the most typical sizes, which are those that a library is asked about."""
-    point = {symbol.name: max(symbol.points[0], 1) for symbol in group.symbols}
-    return dict(cuda_plans.filled(cuda_plans.read(blob(description)), lambda f: f.value(point)))
+    return at(cuda_plans.read(blob(description)), group, typical=True)
+
+
+def at(description: dict[str, Any], group: Group, typical: bool) -> dict[str, Any]:
+    """One that has been read, at the most typical sizes or else at the least."""
+    point = {s.name: max(s.points[0] if typical else s.low, 1) for s in group.symbols}
+    return dict(cuda_plans.filled(description, lambda size: size.value(point)))
 
 
 @dataclass(frozen=True)

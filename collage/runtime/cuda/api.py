@@ -45,6 +45,7 @@ _CUDART: dict[str, Sequence[Any]] = {
     "cudaMalloc": (c_void_p, c_size_t),
     "cudaMallocHost": (c_void_p, c_size_t),
     "cudaMemcpy2DAsync": (c_void_p, c_size_t, c_void_p, *[c_size_t] * 3, c_int, c_void_p),
+    "cudaMemcpy3DAsync": (c_void_p, c_void_p),
     "cudaMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_int, c_void_p),
     "cudaMemsetAsync": (c_void_p, c_int, c_size_t, c_void_p),
     "cudaSetDevice": (c_int,),

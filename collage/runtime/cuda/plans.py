@@ -3,13 +3,13 @@
 import json
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from collage.errors import CollageError, DeviceError, RangeError
 from collage.runtime.cuda.device import CudaDevice
 from collage.runtime.cuda.memory import Owner
-from collage.runtime.sizes import Formula
+from collage.runtime.sizes import Formula, Sizes
 
 MOST_PLANS = 256
 """For each distinct call. A plan that a CUDA graph uses lasts as long as that graph."""
@@ -44,6 +44,20 @@ class Recent(OrderedDict[Hashable, Any]):
         return value
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """A length that is rounded up to a power of two, so that many lengths share a plan."""
+
+    length: Formula
+    least: int
+    keeps_one: bool
+
+    def value(self, sizes: Sizes) -> int:
+        if (length := self.length.value(sizes)) == 1 and self.keeps_one:
+            return 1
+        return max(1 << (length - 1).bit_length(), self.least)
+
+
 def read(blob: bytes) -> Description:
     """A description, with a `Formula` wherever a size varies."""
 
@@ -54,17 +68,17 @@ def read(blob: bytes) -> Description:
     return description
 
 
-def filled(item: Any, value: Callable[[Formula], Any]) -> Any:
+def filled(item: Any, value: Callable[[Formula | Capacity], Any]) -> Any:
     if isinstance(item, dict):
         return {key: filled(inner, value) for key, inner in item.items()}
     if isinstance(item, list):
         return [filled(inner, value) for inner in item]
-    return value(item) if isinstance(item, Formula) else item
+    return value(item) if isinstance(item, Formula | Capacity) else item
 
 
 def planned(device: CudaDevice, description: Description, plan: Planner) -> Callable[..., None]:
     """A library call at any size, whose last argument is its result. Equal calls share plans."""
-    formulas: dict[Formula, None] = {}
+    formulas: dict[Formula | Capacity, None] = {}
     filled(description, formulas.setdefault)
     plans = device.plans.setdefault(json.dumps(description, default=asdict), Recent(MOST_PLANS))
     token = object()

@@ -12,11 +12,12 @@ from collage.errors import CollageError, DeviceError, UnavailableError, first_li
 from collage.runtime.cuda import api as cuda_api
 from collage.runtime.cuda import plans as cuda_plans
 from collage.runtime.cuda.device import CudaDevice
-from collage.runtime.cuda.memory import Owner, narrowed
+from collage.runtime.cuda.memory import Memory, Owner, narrowed
 from collage.runtime.cuda.plans import Description
-from collage.runtime.externals import Weights, cudnn_layers
+from collage.runtime.externals import Weights, cudnn_layers, cudnn_lengths
 from collage.runtime.ffi import hidden
 from collage.runtime.packing import Weight
+from collage.runtime.sizes import evaluate
 
 _TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
 _LARGEST_WORKSPACE = 1 << 30
@@ -43,12 +44,22 @@ def library() -> Any:
     return cudnn
 
 
+@functools.cache
+def _graph_class() -> Any:
+    """With cuDNN's own engines only.
+
+    The frontend adds others, which it compiles from Python, wherever it finds PyTorch and
+    nvidia-cutlass-dsl. A module would then be measured on engines that its deployment may lack.
+    """
+    return type("Graph", (library().pygraph,), {"_candidate_engines": lambda _: []})
+
+
 def build(description: Description, **settings: Any) -> tuple[Any, dict[str, int]]:
     """The graph, and the id of each tensor that needs an address."""
     cudnn, specs = library(), description["tensors"]
     single = cudnn.data_type.FLOAT
     io = getattr(cudnn.data_type, _TYPES[description["dtype"]])
-    graph = cudnn.pygraph(
+    graph = _graph_class()(
         io_data_type=io,
         intermediate_data_type=single,
         compute_data_type=single,
@@ -57,7 +68,7 @@ def build(description: Description, **settings: Any) -> tuple[Any, dict[str, int
     )
     ids = {role: number for number, role in enumerate(specs, 1)}
     tensors = {
-        role: graph.tensor(spec["dim"], spec["stride"], name=role, uid=ids[role])
+        role: graph.tensor(spec["dim"], cudnn_lengths.strides(spec), name=role, uid=ids[role])
         for role, spec in specs.items()
         if role not in ("y", *description["afterwards"]["add"])
     }
@@ -65,7 +76,7 @@ def build(description: Description, **settings: Any) -> tuple[Any, dict[str, int
     result = make(graph, tensors, description)
     # Left to itself, cuDNN would make the result channels-last.
     result.set_output(True).set_data_type(io).set_uid(ids["y"])
-    result.set_dim(specs["y"]["dim"]).set_stride(specs["y"]["stride"])
+    result.set_dim(specs["y"]["dim"]).set_stride(cudnn_lengths.strides(specs["y"]))
     graph.validate()
     return graph, ids
 
@@ -124,12 +135,14 @@ def load(blob: bytes, weights: Weights, device: CudaDevice) -> Callable[..., Non
         lambda: {role: _constant(role, r, weights, description) for role, r in recipes.items()},
     )
     layers = cudnn_layers.handle_of(device) if any(description["afterwards"].values()) else 0
-    call = cuda_plans.planned(device, description, functools.partial(_plan, handle, layers))
-    return functools.partial(call, fixed)
+    plan = functools.partial(_plan, handle, layers, device.memory)
+    call = cuda_plans.planned(device, shared := cudnn_lengths.with_capacities(description), plan)
+    real = [] if shared is description else cudnn_lengths.lengths(description)
+    return lambda *tensors: call(fixed, list(evaluate(real, device.sizes)), *tensors)
 
 
 def _plan(
-    handle: Any, layers: int, description: Description, owner: Owner
+    handle: Any, layers: int, memory: Memory, description: Description, owner: Owner
 ) -> tuple[Callable[..., None], int]:
     try:
         graph, ids = build(description, handle=handle)
@@ -139,7 +152,7 @@ def _plan(
         raise CollageError(_refusal(error)) from None
     if chosen is None:
         raise CollageError(f"cuDNN {cuda_plans.NO_PLAN}. Optimize the model on this machine.")
-    order = [ids[role] for role in (*description["arguments"], "y")]
+    roles = (*description["arguments"], "y")
     specs, afterwards = description["tensors"], description["afterwards"]
     finish = None
     if layers:
@@ -147,16 +160,24 @@ def _plan(
         finish = cudnn_layers.in_place(
             layers, owner, dtype, specs["y"], addends, afterwards["relu"]
         )
+    shared = cudnn_lengths.LENGTHS[0] in specs
+    padding = cudnn_lengths.Padding(description, memory, owner) if shared else None
+    start = padding.size if padding else 0
 
-    def call(workspace: int, fixed: dict[str, int], *tensors: Any) -> None:
-        addresses = {ids[role]: address for role, address in fixed.items()}
-        addresses |= {uid: tensor.data_ptr() for uid, tensor in zip(order, tensors, strict=True)}
-        added = [addresses.pop(ids[role]) for role in afterwards["add"]]
-        graph.execute(addresses, workspace, handle=handle)
+    def execute(workspace: int, at: dict[str, int]) -> None:
+        added = [at.pop(role) for role in afterwards["add"]]
+        graph.execute({ids[role]: at[role] for role in at}, workspace + start, handle=handle)
         if finish:
-            finish(addresses[ids["y"]], added)
+            finish(at["y"], added)
 
-    return call, graph.get_workspace_size()
+    def call(workspace: int, fixed: dict[str, int], lengths: list[int], *tensors: Any) -> None:
+        at = fixed | {role: tensor.data_ptr() for role, tensor in zip(roles, tensors, strict=True)}
+        if padding:
+            padding.run(functools.partial(execute, workspace), at, lengths, workspace)
+        else:
+            execute(workspace, at)
+
+    return call, start + graph.get_workspace_size()
 
 
 def _constant(role: str, recipe: Any, weights: Weights, description: Description) -> np.ndarray:
@@ -186,6 +207,9 @@ def _convolution(graph: Any, tensors: dict[str, Any], description: Description) 
 
 def _attention(graph: Any, tensors: dict[str, Any], description: Description) -> Any:
     mask = {"bias": tensors["mask"]} if "mask" in tensors else {}
+    for role in tensors.keys() & cudnn_lengths.LENGTHS:
+        mask |= {role: tensors[role].set_data_type(library().data_type.INT32)}
+        mask |= {"use_padding_mask": True}
     query, key, value = (tensors[role] for role in "qkv")
     scale = description["scale"]
     return graph.sdpa(query, key, value, generate_stats=False, attn_scale=scale, **mask)[0]

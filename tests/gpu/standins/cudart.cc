@@ -172,6 +172,20 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
   }
   return sticky;
 }
+cudaError_t cudaMemcpy3DAsync(const cudaMemcpy3DParms* given, cudaStream_t stream) {
+  cudaMemcpy3DParms p = *given;
+  auto row = [](cudaPitchedPtr side, size_t y, size_t z) { return static_cast<char*>(side.ptr) + (z * side.ysize + y) * side.pitch; };
+  if (p.srcArray || p.dstArray || p.kind != cudaMemcpyDeviceToDevice) return cudaErrorInvalidValue;
+  for (cudaPitchedPtr side : {p.srcPtr, p.dstPtr}) {
+    size_t bytes = row(side, p.extent.height - 1, p.extent.depth - 1) + p.extent.width - row(side, 0, 0);
+    if (p.extent.width > side.pitch || p.extent.height > side.ysize || !standin_on_device(side.ptr, bytes)) return cudaErrorInvalidValue;
+  }
+  StandinEnqueue(stream, [=] {
+    for (size_t z = 0; z < p.extent.depth; z++)
+      for (size_t y = 0; y < p.extent.height; y++) memcpy(row(p.dstPtr, y, z), row(p.srcPtr, y, z), p.extent.width);
+  });
+  return sticky;
+}
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) {
   if (!standin_on_device(to, size)) return cudaErrorInvalidValue;
   StandinEnqueue(stream, [=] {

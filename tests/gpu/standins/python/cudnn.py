@@ -67,8 +67,16 @@ class Graph(real.pygraph):
         _planted("planning", self.state["graph"])
         if any(t["dim"][0] == standin.count("batch with no plan") for t in self._results()):
             raise real.cudnnGraphNotSupportedError("no engine takes this size")
+        for port in "KQ":
+            if self._length(port) == 1 and (port == "K" or standin.count("no plan for one query")):
+                raise real.cudnnGraphNotSupportedError(f"no engine takes a single row of {port}")
         if all(_PLANS[name] & self.state["barred"] for name in self.state["plans"]):
             raise real.cudnnGraphNotSupportedError("every plan is deselected")
+
+    def _length(self, port):
+        graph = self.state["graph"]
+        uid = graph["nodes"][0]["inputs"].get(port)
+        return next((tensor["dim"][2] for tensor in graph["tensors"] if tensor["uid"] == uid), None)
 
     def _results(self):
         made = {uid for node in self.state["graph"]["nodes"] for uid in node["outputs"].values()}
@@ -92,7 +100,7 @@ class Graph(real.pygraph):
 
     def execute(self, addresses, workspace, handle):
         graph, plan = self.state["graph"], self.state["plan"]
-        assert plan and all(type(address) is int for address in addresses.values())
+        assert plan and all(type(a) is int and not a % 16 for a in (*addresses.values(), workspace))
         alive, size = weakref.ref(self), self.get_workspace_size()
 
         def run():
@@ -114,7 +122,7 @@ def _run(graph, plan, addresses):
     for node in graph["nodes"]:
         operands = {port: values[uid] for port, uid in node["inputs"].items()}
         if plan != "plain" and node["tag"] != "POINTWISE":
-            operands = {port: standin.tf32(value) for port, value in operands.items()}
+            operands |= {p: standin.tf32(x) for p, x in operands.items() if "SEQ_LEN" not in p}
         (uid,) = node["outputs"].values()
         values[uid] = _OPERATIONS[node["tag"]](node, specs[uid]["dim"], **operands)
         assert list(values[uid].shape) == specs[uid]["dim"]
@@ -180,11 +188,16 @@ def _pointwise(node, shape, IN_0, IN_1=None):
     }[node["mode"]]()
 
 
-def _attention(node, shape, Q, K, V, Bias=None):
+def _attention(node, shape, Q, K, V, Bias=None, SEQ_LEN_Q=None, SEQ_LEN_KV=None):
+    """It reads every row that its plan has, as a kernel that loads whole tiles may."""
     scores = Q @ K.swapaxes(2, 3) * _number(node, "attn_scale_value", 1)
     if Bias is not None:
         assert Bias.shape[2:] == scores.shape[2:] and np.isfinite(Bias).all()
         scores = scores + Bias
+    if node["padding_mask"]:
+        assert SEQ_LEN_Q.all() and SEQ_LEN_KV.all() and SEQ_LEN_KV.max() <= K.shape[2]
+        scores = np.where(np.arange(K.shape[2]) < SEQ_LEN_KV, scores, -np.inf)
+        scores = np.where(np.arange(Q.shape[2])[:, None] < SEQ_LEN_Q, scores, np.nan)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True) @ V
 

@@ -8,7 +8,8 @@ import numpy as np
 runtime = ctypes.CDLL("libcudart.so.13")
 _Work = ctypes.CFUNCTYPE(None)
 _kept = []
-TYPES = {"FLOAT": "float32", "HALF": "float16", "BFLOAT16": "bfloat16"}  # the last by ml_dtypes
+# NumPy knows bfloat16 from ml_dtypes.
+TYPES = {"FLOAT": "float32", "HALF": "float16", "BFLOAT16": "bfloat16", "INT32": "int32"}
 
 
 def count(name):
