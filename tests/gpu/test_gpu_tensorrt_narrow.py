@@ -11,7 +11,10 @@ pytest.importorskip("onnxruntime")
 from gpu_support import worst_error
 from onnx import TensorProto
 
+from collage.backends.shared.onnx_precision import MIXED_PRECISION
+from collage.optimizer.rivals import gpu_peers
 from collage.runtime.externals.tensorrt import StoredEngine
+from collage.runtime.module import RuntimeModule
 from scripts.gpu.cases import Sketch
 from scripts.gpu.modules import narrow_edges_module, workshop
 
@@ -94,11 +97,50 @@ def narrow_nodes(plan, precision):
 def test_a_region_is_narrow_but_for_sums_masks_and_overflows(draw, precision, throughout, cautious):
     draw(sketch := Sketch())
     with workshop(sketch.model(), ["tensorrt"], precision=precision) as shop:
-        candidates = shop.candidates("tensorrt")
+        candidates = [c for c in shop.candidates("tensorrt") if "sums" not in c.variant.name]
         found = {c.variant.name: narrow_nodes(plan_of(shop, c), precision) for c in candidates}
         assert worst_error(shop.alone(candidates[0])) > 1e-5
     expected = {precision: throughout, f"{precision} products": cautious}
     assert found == {name: set(nodes.split()) for name, nodes in expected.items() if nodes}
+
+
+def computing(model, precision):
+    """The named nodes whose results are in 16 bits, and how many casts back to fp32 there are."""
+    graph, narrow = model.graph, set()
+    for node in graph.node:
+        to = node.attribute[0].i if node.op_type == "Cast" else None
+        if to == TYPES[precision] or (to is None and not narrow.isdisjoint(node.input)):
+            narrow.update(node.output)
+    widenings = sum(n.op_type == "Cast" and n.input[0] in narrow for n in graph.node)
+    return {node.name for node in graph.node if node.name and node.output[0] in narrow}, widenings
+
+
+@pytest.mark.standins
+@pytest.mark.parametrize(
+    ("draw", "precision"), [(block, "fp16"), (encoder, "fp16"), (encoder, "bf16")]
+)
+def test_one_variant_has_the_form_that_the_rival_gets(draw, precision, tmp_path):
+    draw(sketch := Sketch())
+    onnx.save(sketch.model(), path := tmp_path / "m.onnx")
+    with workshop(sketch.model(), ["tensorrt"], precision=precision) as shop:
+        (candidate,) = shop.of_variants("tensorrt", f"{precision} sums*")
+        own = onnx.ModelProto.FromString(plan_of(shop, candidate).region.model)
+        built = shop.alone(candidate)
+    call = built.samples[0][0]
+    rivals = gpu_peers._model(path, precision, call, MIXED_PRECISION)
+    assert computing(own, precision) == computing(rivals, precision)
+    assert "softmax" in computing(own, precision)[0] and worst_error(built) > 1e-5
+    if draw is encoder:  # but a row that is all masked does not become NaN
+        (result,) = RuntimeModule(built.contents).run(call | {"x1": call["x1"] * 0 - 10}).values()
+        assert np.isfinite(result).all()
+
+
+def test_the_rivals_form_leaves_wide_what_would_overflow():
+    overflowing(sketch := Sketch())
+    with workshop(sketch.model(), ["tensorrt"], precision="fp16") as shop:
+        (candidate,) = shop.of_variants("tensorrt", "fp16 sums*")
+        own = onnx.ModelProto.FromString(plan_of(shop, candidate).region.model)
+    assert computing(own, "fp16")[0] == {"first", "tanh", "last"}
 
 
 def edge_forms(shop, *names):
@@ -145,4 +187,8 @@ def test_a_budget_is_offered_bf16_only_for_what_fp16_cannot_hold(draw, formats, 
         match, offers = shop.candidates("tensorrt")[0].match, shop.catalog.offers["tensorrt"]
         found = offers.narrow(match, SimpleNamespace(formats=formats.split()))
         assert {candidate.precision for candidate in found} == set(expected.split())
-        assert all(narrow_nodes(plan_of(shop, c), c.precision) for c in found)
+        assert all(
+            narrow_nodes(plan_of(shop, c), c.precision)
+            for c in found
+            if "sums" not in c.variant.name
+        )

@@ -59,7 +59,7 @@ def test_each_region_of_a_workload_builds_with_narrow_edges(ask, name, precision
 @pytest.mark.slow
 def test_each_region_of_minilm_builds_over_ranges(ask):
     dims = {"batch_size": "1..4", "sequence_length": "1..64"}
-    variants = {"fp16", "fp16 edges"}
+    variants = {"fp16", "fp16 edges", "fp16 sums"}
     built = assert_builds(ask, minilm(), variants=variants, precision="fp16", dims=dims)
     assert set(built) == variants
 

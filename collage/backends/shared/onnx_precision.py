@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 from collage.graph.model import reads
 
 _TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+_LOWEST_MASK = {"fp16": -32768.0, "bf16": -1e30}
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 EXACT = frozenset({"Relu", "MaxPool"})
 """They round nothing, so they may stay narrow between two products."""
@@ -32,13 +33,20 @@ def narrow_products(
         return
     chosen: set[str] = set()
     for node in model.graph.node:
-        inputs = [name for name in node.input if name]
-        product = node.op_type in PRODUCTS and floats >= set(inputs)
-        follows = node.op_type in between and not chosen.isdisjoint(inputs)
-        indices = node.op_type == "MaxPool" and len(node.output) > 1
-        if (product or follows) and not (node.domain or indices):
+        if is_narrowed(node, floats, chosen, between):
             chosen.update(_results(node))
     narrow_nodes(model, precision, floats, chosen, {})
+
+
+def is_narrowed(
+    node: onnx.NodeProto, floats: Set[str], narrow: Set[str], between: Set[str]
+) -> bool:
+    """Whether `narrow_products` takes this node, given the results that it has taken before."""
+    inputs = [name for name in node.input if name]
+    product = node.op_type in PRODUCTS and floats >= set(inputs)
+    follows = node.op_type in between and not narrow.isdisjoint(inputs)
+    indices = node.op_type == "MaxPool" and len(node.output) > 1
+    return (product or follows) and not (node.domain or indices)
 
 
 def narrow_nodes(
@@ -48,14 +56,16 @@ def narrow_nodes(
     chosen: Set[str],
     edges: Mapping[str, Sequence[int]],
     wide_sums: bool = False,
+    masks: Set[str] = frozenset(),
 ) -> dict[str, str]:
     """Have the nodes that make the `chosen` values work on 16 bits, with casts around them.
 
     The inputs and outputs in `edges` become narrow, with their axes in the order that it gives.
     Gives their new names. `wide_sums` casts the operands of each matrix product back to fp32,
-    which is how TensorRT is told to sum 16-bit operands in fp32.
+    which is how TensorRT is told to sum 16-bit operands in fp32. The `masks` are raised to a
+    number that stays finite in 16 bits, even with a score added.
     """
-    graph, twins, renamed = model.graph, _Twins(model.graph, precision), {}
+    graph, twins, renamed = model.graph, _Twins(model.graph, precision, masks), {}
     for value in graph.input:
         if (name := value.name) in edges:
             renamed[name] = given = twins.fresh(name)
@@ -99,9 +109,9 @@ def narrow_nodes(
 class _Twins:
     """A graph's new nodes. A value's own name is always its fp32 form, and its twin is narrow."""
 
-    def __init__(self, graph: onnx.GraphProto, precision: str) -> None:
+    def __init__(self, graph: onnx.GraphProto, precision: str, masks: Set[str]) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self._precision = precision
+        self._precision, self._masks = precision, masks
         self._taken = {name for node in graph.node for name in (*reads(node), *node.output)}
         self._taken.update(value.name for value in graph.input)
         self._twins: dict[str, str] = {}
@@ -120,7 +130,8 @@ class _Twins:
 
     def narrow(self, name: str) -> str:
         if name not in self._twins:
-            self._twins[name] = self.cast(name, _TYPES[self._precision])
+            source = self._raised(name) if name in self._masks else name
+            self._twins[name] = self.cast(source, _TYPES[self._precision])
         return self._twins[name]
 
     def widen(self, name: str) -> None:
@@ -132,6 +143,13 @@ class _Twins:
 
     def cast(self, name: str, element: int) -> str:
         self.nodes.append(helper.make_node("Cast", [name], [made := self.fresh(name)], to=element))
+        return made
+
+    def _raised(self, name: str) -> str:
+        floor, made = self.fresh(name), self.fresh(name)
+        value = helper.make_tensor("", TensorProto.FLOAT, [], [_LOWEST_MASK[self._precision]])
+        self.nodes.append(helper.make_node("Constant", [], [floor], value=value))
+        self.nodes.append(helper.make_node("Max", [name, floor], [made]))
         return made
 
     def transposed(self, name: str, axes: Sequence[int]) -> str:

@@ -21,10 +21,15 @@ class Narrowing:
     precision: str
     nodes: frozenset[int]
     method: str
+    masks: frozenset[str] | None = None
+    """If it is in a converter's form, which has no fp32 sums: the masks that it narrows."""
 
 
 def variants(group: Group, widths: Widths, precision: str) -> Iterator[Variant]:
-    """Narrow throughout, the same with narrow edges, and the most cautious. There may be none."""
+    """Narrow throughout, the same with narrow edges, the most cautious, and as the rival has it.
+
+    There may be none.
+    """
     graph, nodes = group.graph, widths.nodes & group.members
     if not nodes:
         return
@@ -37,6 +42,14 @@ def variants(group: Group, widths: Widths, precision: str) -> Iterator[Variant]:
     if (few := _around_products(group, widths)) != nodes:
         name = f"{precision} products" if few else ""
         yield Variant(name, settings=Narrowing(precision, few, "products only") if few else None)
+    # Our casts around products and softmax may keep it from fusing attention. Each variant is a
+    # slow build, so this one is only for attention, and for the whole model, which the rival runs.
+    own = widths.converted & group.members
+    if len(group.nodes) == len(graph.nodes) or "Softmax" in (graph.nodes[i].op for i in own):
+        sums = precision == "fp16" and any(graph.nodes[i].op in ("Gemm", "MatMul") for i in own)
+        if own and (sums or own != nodes):
+            settings = Narrowing(precision, own, "sums and softmax too", widths.masks)
+            yield Variant(f"{precision} sums", settings=settings)
 
 
 def apply(proto: onnx.ModelProto, group: Group, variant: Variant) -> dict[str, str]:
@@ -48,8 +61,11 @@ def apply(proto: onnx.ModelProto, group: Group, variant: Variant) -> dict[str, s
         name: layout.axes(Form(form).layout, len(graph.specs[name].dims))
         for name, form in variant.layouts.items()
     }
-    wide_sums = precision == "fp16"  # bfloat16 is always summed in fp32
-    return onnx_precision.narrow_nodes(proto, precision, wide, chosen, axes, wide_sums)
+    masks = variant.settings.masks
+    wide_sums = precision == "fp16" and masks is None  # bfloat16 is always summed in fp32
+    return onnx_precision.narrow_nodes(
+        proto, precision, wide, chosen, axes, wide_sums, masks or set()
+    )
 
 
 def _around_products(group: Group, widths: Widths) -> frozenset[int]:

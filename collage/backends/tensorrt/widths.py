@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-from collage.backends.shared.onnx_precision import MIXED_PRECISION, PRODUCTS
+from collage.backends.shared.onnx_precision import MIXED_PRECISION, PRODUCTS, is_narrowed
 from collage.graph import narrowing
 from collage.graph.graph import Graph, Node
 
@@ -41,6 +41,10 @@ class Widths:
     """Those of them that are convolutions and matrix products."""
     values: frozenset[str]
     """Those that can pass between groups in 16 bits."""
+    converted: frozenset[int]
+    """The nodes that a mixed-precision converter narrows, less those that could overflow."""
+    masks: frozenset[str]
+    """What those add to the scores of a softmax."""
 
 
 def decide(graph: Graph, dtype: str) -> Widths:
@@ -59,7 +63,33 @@ def decide(graph: Graph, dtype: str) -> Widths:
         frozenset(node.index for node in narrow),
         frozenset(node.index for node in narrow if node.op in PRODUCTS),
         frozenset(name for name in activations if graph.can_hold(name, dtype)),
+        *_as_converted(graph, dtype, kinds),
     )
+
+
+def _as_converted(
+    graph: Graph, dtype: str, kinds: Mapping[str, _Kind]
+) -> tuple[frozenset[int], frozenset[str]]:
+    nodes, narrow, masks, masked = set[int](), set[str](), set[str](), set[str]()
+    for node in graph.nodes:
+        operands, results = floats(graph, node.inputs), floats(graph, node.outputs)
+        if not (results and is_narrowed(node.source, set(operands), narrow, MIXED_PRECISION)):
+            continue
+        if (node.op, dtype) in _UNBUILT or (node.op in PRODUCTS and _is_outer_product(graph, node)):
+            continue
+        readers = {graph.nodes[index].op for index in graph.successors[node.index]}
+        if (
+            node.op in ("Add", "Where")
+            and readers == {"Softmax"}
+            and results[0] not in graph.results
+        ):
+            masks.update(name for name in operands if name not in narrow)
+            masked.update(results)
+        elif not all(n in masked or _fits(graph, n, dtype, kinds) for n in (*operands, *results)):
+            continue
+        nodes.add(node.index)
+        narrow.update(results)
+    return frozenset(nodes), frozenset(masks)
 
 
 def floats(graph: Graph, names: tuple[str, ...]) -> list[str]:
