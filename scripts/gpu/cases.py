@@ -257,6 +257,20 @@ def rare_kernels(s: Sketch) -> None:
     s.op("MatMul", s.x(3, 0), s.x(0, 4))
 
 
+def long_kernels(s: Sketch) -> None:
+    """Sums that many threads share, and scatters whose indices repeat."""
+    x, c = s.x(3, 12000), s.constant
+    s.op("ReduceL2", x, keepdims=0)
+    s.op("ReduceMin", x, c([1]))
+    s.op("ArgMax", x, axis=1)
+    s.op("DynamicQuantizeLinear", s.x(1024), outputs=3)
+    places = c(np.random.default_rng(0).integers(5, size=(300, 7)))
+    for reduction in ("none", "add", "max"):
+        s.op("ScatterElements", s.x(5, 7), places, s.x(300, 7), reduction=reduction)
+    whole = (s.x(rows, 7, dtype="int64") for rows in (5, 300))
+    s.op("ScatterElements", next(whole), places, next(whole), reduction="add")
+
+
 def region(s: Sketch) -> None:
     """Its inputs have one shape, and so have its outputs, so that only their order tells them."""
     first, second = s.x(6, 6), s.x(6, 6)
@@ -428,6 +442,7 @@ CASES = (
     Case(fused_layers, "tvm-tuned", "", "fp16"),
     Case(kernels, "tvm", ""),
     Case(rare_kernels, "tvm", ""),
+    Case(long_kernels, "tvm", ""),
     Case(batched_products, "tvm", "", "fp16"),
     Case(rows, "tvm", _ROWS, "fp16", variants="by rows*"),
     Case(embeddings, "tvm", "embedding", "bf16", variants="by rows*"),

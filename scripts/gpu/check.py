@@ -1,6 +1,6 @@
 """Checks Collage on an NVIDIA GPU, in stages, or makes the kit that does so on another machine.
 
-python -m scripts.gpu.check                    every stage, on a machine with a GPU
+python -m scripts.gpu.check                    every stage, in 22 minutes on a machine with a GPU
 python -m scripts.gpu.check patterns ranges    some of them
 python -m scripts.gpu.check --no-gpu           all that needs no card
 python -m scripts.gpu.check --compact DIR --arch sm_90 --python 3.12    then run DIR/check.py
@@ -27,7 +27,9 @@ _INTERRUPTED = 130
 
 
 def _parser() -> argparse.ArgumentParser:
-    stages = "".join(f"  {name:11}{getattr(Check, name).__doc__}\n" for name in STAGES)
+    stages = "".join(
+        f"  {n:10}{m:4g} min  {getattr(Check, n).__doc__}\n" for n, m in STAGES.items()
+    )
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"stages:\n{stages}",
@@ -37,13 +39,13 @@ def _parser() -> argparse.ArgumentParser:
     add("stages", nargs="*", metavar="STAGE", help="default: all of them")
     add("--no-gpu", action="store_true", help="imports, cubins, cuDNN's plans, and the CPU")
     add("--out", type=Path, default=Path("gpu-results"), metavar="DIR", help="for the results")
-    add("--minutes", type=float, default=8, metavar="N", help="for each stage (default: 8)")
+    add("--minutes", type=float, metavar="N", help="in all (default: the stages' own, below)")
     add("--resume", action="store_true", help="leave out what has passed, by the results in --out")
     add("--cases", default="*", metavar="GLOB", help="only these cases, such as 'cublas-*'")
     add("--models", nargs="*", default=list(_MODELS), metavar="MODEL", help="to optimize and time")
     add("--dim", nargs="+", default=[], metavar="NAME=SIZE", help="of those models")
     add("--backends", metavar="A,B", help="default: cudnn, and tensorrt or else cublas")
-    add("--precision", default="fp32", choices=TOLERANCES, help="of those models (default: fp32)")
+    add("--precision", default="fp16", choices=TOLERANCES, help="of those models (default: fp16)")
     add("--rounds", type=int, default=11, metavar="N", help="of the benchmark (default: 11)")
     add("--compact", type=Path, metavar="DIR", help="make or update a kit, and run nothing")
     add("--arch", default="sm_90", help="the GPU that --no-gpu builds for (default: sm_90)")
@@ -61,7 +63,7 @@ def main() -> int:
         parser.error(f"--arch must be like sm_90, not {flags.arch!r}.")
     if not (python := re.fullmatch(r"3\.(\d+)", flags.python)) or int(python[1]) < 11:
         parser.error(f"--python must be like 3.12, and 3.11 or later, not {flags.python!r}.")
-    if not 0 < flags.minutes < 1e6 or flags.rounds < 1:
+    if not (flags.minutes is None or 0 < flags.minutes < 1e6) or flags.rounds < 1:
         parser.error("--minutes and --rounds must be more than 0.")
     try:
         if flags.compact:
@@ -74,7 +76,7 @@ def main() -> int:
             cases, flags.models, flags.dim, flags.backends, flags.precision, flags.rounds, absent
         )
         results = Results(flags.out, flags.resume, settings.key)
-        Check(settings, results).run(flags.stages or STAGES, flags.minutes)
+        Check(settings, results).run(flags.stages or list(STAGES), flags.minutes)
         return 0 if results.finish() else 1
     except KeyboardInterrupt:
         print("Stopped. --resume goes on from here.", file=sys.stderr)

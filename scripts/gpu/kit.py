@@ -133,7 +133,8 @@ def _members(wheels: list[Path], wanted: Callable[[str], bool]) -> Iterator[tupl
 
 def _sources() -> Iterator[tuple[str, bytes]]:
     for path in sorted((_ROOT / "collage").rglob("*")):
-        if path.is_file() and "__pycache__" not in path.parts:
+        # The native library is for this machine's glibc, and that one builds its own.
+        if path.is_file() and "__pycache__" not in path.parts and path.suffix != ".so":
             yield str(path.relative_to(_ROOT)), path.read_bytes()
     for path in sorted((_ROOT / "scripts" / "gpu").glob("*.py")):
         yield str(path.relative_to(_ROOT)), path.read_bytes()

@@ -43,7 +43,7 @@ class Results:
             self._faults.append(line)
 
     @contextlib.contextmanager
-    def stage(self, name: str, minutes: float) -> Iterator[None]:
+    def stage(self, name: str, seconds: float) -> Iterator[None]:
         def ring(*_: Any) -> None:
             raise _OutOfTime
 
@@ -53,12 +53,12 @@ class Results:
         try:
             try:
                 # It repeats, since Python drops what is raised in a finalizer or a fork's hook.
-                signal.setitimer(signal.ITIMER_REAL, minutes * 60, _RING_SECONDS)
+                signal.setitimer(signal.ITIMER_REAL, seconds, _RING_SECONDS)
                 yield
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
         except _OutOfTime:
-            self.add(UNFINISHED, name, f"stopped after {minutes:g} minutes. Go on with --resume")
+            self.add(UNFINISHED, name, f"stopped after {seconds:.0f} s. Go on with --resume")
 
     def is_due(self, subject: str) -> bool:
         if passed := self._mark(subject) in self._earlier:

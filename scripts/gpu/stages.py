@@ -11,6 +11,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +36,9 @@ from .cases import Case, Mixture, Sketch, mixed
 from .results import DECLINED, FAILED, OK, SKIPPED, Results
 from .verify import NarrowEdges
 
-STAGES = ("libraries", "patterns", "mixed", "serving", "ranges", "optimize", "benchmark")
+STAGES = {"libraries": 1.0, "optimize": 5.0, "benchmark": 4.0}
+STAGES |= {"mixed": 2.0, "patterns": 5.0, "serving": 1.5, "ranges": 3.5}
+"""Each one's minutes. The first 10 give the table, and the rest say where a fault lies."""
 _RUN_SECONDS = 180.0  # after which a small module has hung
 _UNLIMITED = 1e6  # seconds, for what only the stage's own limit should stop
 _RIVALS = {"tensorrt": "TensorRT", "onnxruntime": "ONNX Runtime", "torch": "PyTorch"}
@@ -58,7 +61,7 @@ class Settings:
         """It changes with the code, and with whatever else decides a result."""
         files = [*Path(collage.__file__).parent.rglob("*"), *Path(__file__).parent.glob("*.py")]
         code = hashlib.sha256()
-        for path in sorted(p for p in files if p.is_file() and p.suffix != ".pyc"):
+        for path in sorted(p for p in files if p.is_file() and p.suffix not in (".pyc", ".so")):
             code.update(path.read_bytes())
         return digest(code.hexdigest(), self.dims, self.backends, self.precision, str(self.absent))
 
@@ -89,11 +92,16 @@ class Check:
             raise CollageError(f"Asking the driver for its GPU {found}. Check nvidia-smi.")
         self._gpu = found
 
-    def run(self, stages: Sequence[str], minutes: float) -> None:
+    def run(self, stages: Sequence[str], minutes: float | None) -> None:
+        """They share `minutes`, and the time that one does not use goes to the next."""
         self._modules.mkdir(parents=True, exist_ok=True)
+        shares = {name: share for name, share in STAGES.items() if name in stages}
+        usual = sum(shares.values()) if self._on_gpu else _UNLIMITED / 60
+        scale, deadline = 60 * (minutes or usual) / sum(shares.values()), time.monotonic()
         with scratch() as self._folder, local_worker() as self._worker:
-            for name in filter(stages.__contains__, STAGES):
-                with self._results.stage(name, minutes):
+            for name, share in shares.items():
+                deadline += share * scale
+                with self._results.stage(name, max(deadline - time.monotonic(), 1e-3)):
                     getattr(self, name)()
 
     def libraries(self) -> None:
@@ -157,7 +165,7 @@ class Check:
 
     def benchmark(self) -> None:
         """the table: each saved module beside TensorRT, ONNX Runtime and PyTorch"""
-        for model in [self._small_model(""), *(self._models() if self._on_gpu else ())]:
+        for model in (self._on_gpu and self._models()) or [self._small_model("")]:
             if self._results.is_due(model.name):
                 with self._results.unit(model.name):
                     if self._saved(model).exists() or self._make(model):

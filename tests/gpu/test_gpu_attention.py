@@ -1,17 +1,21 @@
 """cuDNN's attention over lengths that vary: its plans, and what it is not offered."""
 
 import importlib.util
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 pytest.importorskip("onnxruntime")
+sys.path.append(str(Path(__file__).parents[1]))
 
 import decoders
 import onnxruntime
 from gpu_support import counts, largest_first, python
 
+import collage
 from collage.runtime.module import RuntimeModule
 from scripts.gpu.cases import Sketch
 from scripts.gpu.modules import workshop
@@ -19,20 +23,22 @@ from scripts.gpu.modules import workshop
 
 @pytest.mark.slow
 @pytest.mark.standins
-def test_fifty_tokens_of_a_decoder_make_three_plans():
+def test_fifty_tokens_of_a_decoder_make_three_plans_and_copy_no_cache_to_the_host():
     """One for the prompt, and one each for a token over up to 64 keys and up to 128."""
-    model, dims = decoders.concatenating(), {"seq": "1..20", "past": "0..70"}
-    with workshop(model, ["cudnn"], precision="fp16", dims=dims) as shop:
-        chosen = largest_first(shop, ["cudnn", "tvm"])
-        module = RuntimeModule(shop.whole("", chosen).contents)
-    assert "attention" in " ".join(candidate.match.pattern for candidate in chosen)
+    model, options = decoders.concatenating(), {"search": "op", "race": False, "precision": "fp16"}
+    built = collage.optimize(model, backends="cudnn", dims="seq=1..20 past=0..70", **options)
+    assert "attention" in " ".join(group["pattern"] for group in built.report["groups"])
     reference = onnxruntime.InferenceSession(model.SerializeToString())
-    talk, before = decoders.Conversation(model), counts("plans")
+    module, talk, edges = collage.Module(built.contents), decoders.Conversation(model), 0
+    stream, before = module.stream(), counts("plans", "bytes copied")
     for tokens in (17, *[1] * 50):
-        call = talk.call(talk.step(tokens))
-        logits = talk.follow(module.run(call))["logits"]
-        np.testing.assert_allclose(logits, reference.run(["logits"], call)[0], atol=5e-3)
-    assert counts("plans") - before == 3 and not module.stats["fallback_calls"]
+        results = reference.run(None, talk.call(step := talk.step(tokens)))
+        wanted = talk.follow(dict(zip(("logits", "present_k", "present_v"), results, strict=True)))
+        np.testing.assert_allclose(stream.run(step)["logits"], wanted["logits"], atol=5e-3)
+        edges += step["input_ids"].nbytes + wanted["logits"].nbytes
+    tables = 16 * (65 + 65 + 129)  # each plan's lengths
+    assert list(counts("plans", "bytes copied") - before) == [3, edges + tables]
+    assert not module.stats["fallback_calls"]
 
 
 def attention(queries, keys):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import nullcontext
 
 import pytest
 
@@ -11,7 +12,9 @@ from gpu_support import python
 
 from collage.errors import DeviceError
 from collage.runtime.externals import cudnn_graph
+from scripts.gpu import stages
 from scripts.gpu import verify as gpu_verify
+from scripts.gpu.results import Results
 
 CHECK = ("-m", "scripts.gpu.check")
 ACTIVATIONS = "cudnn-activations-tf32"
@@ -94,6 +97,19 @@ def test_a_stage_that_runs_out_of_time_does_not_pass(check):
     assert [row.split(":")[0] for row in rows["UNFINISHED"]] == ["patterns", "ranges"]
 
 
+def test_the_table_has_the_first_ten_minutes_and_spare_time_passes_on(tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setattr(Results, "stage", lambda _, *limit: given.append(limit) or nullcontext())
+    for name in stages.STAGES:
+        monkeypatch.setattr(stages.Check, name, lambda _: None)
+    monkeypatch.setattr(stages.cuda_api, "gpu", lambda: "a card")
+    settings = stages.Settings([], [], [], None, "fp16", 1, None)
+    stages.Check(settings, Results(tmp_path, False, "")).run(list(stages.STAGES), None)
+    ends = {name: round(seconds / 60) for name, seconds in given}
+    assert list(ends)[:3] == ["libraries", "optimize", "benchmark"]
+    assert (ends["benchmark"], max(ends.values())) == (10, 22)
+
+
 @pytest.mark.slow
 def test_a_crash_that_the_optimizer_survives_still_fails(check, tmp_path):
     from scripts.gpu.cases import Sketch
@@ -117,8 +133,9 @@ def test_with_no_fault_it_passes_and_prints_the_table(check, tmp_path):
     assert subjects >= {"tensorrt with bf16 edges", "ranged tensorrt with fp16 edges"}
     assert subjects >= {"host arrays", "pooled outputs", "a caller's stream and outputs", "threads"}
     (row,) = (tmp_path / "gpu-results" / "table.md").read_text().splitlines()[2:]
-    model, device, _, own, tensorrt, *_, groups = row.strip("| ").split(" | ")
-    assert (model, device) == ("mixed.onnx", "Stand-in GPU") and "1 cublas" in groups
+    model, device, precision, own, tensorrt, *_, groups = row.strip("| ").split(" | ")
+    assert (model, device, precision) == ("mixed.onnx", "Stand-in GPU", "fp16")
+    assert "1 cublas" in groups
     assert float(own) > 0 and float(tensorrt) > 0
 
 

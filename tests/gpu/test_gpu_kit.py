@@ -55,7 +55,7 @@ def test_after_a_change_only_the_sources_are_sent_again(wheels, tmp_path, monkey
     monkeypatch.setattr(gpu_kit, "_ROOT", root)
     for number in (1, 2):
         (root / "collage" / "__init__.py").write_text(f"NUMBER = {number}")
-        (root / "collage" / "native.cc").touch()
+        (root / "collage" / "native.cc").touch(), (root / "collage" / "built.so").touch()
         gpu_kit.write(kit, "sm_90", HERE)
         lines = capsys.readouterr().out.splitlines()
         code = "import collage, demo, os; "

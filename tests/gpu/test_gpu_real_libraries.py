@@ -33,6 +33,7 @@ from scripts.gpu.cases import (
     convolutions,
     embeddings,
     kernels,
+    long_kernels,
     ranged_edges,
     ranged_kernels,
     ranged_rows,
@@ -90,6 +91,7 @@ def wide_product(s):
     [
         (kernels, "tvm", "fp32"),
         (rare_kernels, "tvm", "fp32"),
+        (long_kernels, "tvm", "fp32"),
         (wide_product, "tvm", "bf16"),
         (attention, "cudnn", "bf16"),
     ],
