@@ -19,6 +19,7 @@ T = TypeVar("T")
 _FORKED_WITHOUT_EXEC = 0x40  # among a process's flags in /proc
 _PATIENCE_SECONDS = 60.0
 """How long a fork waits. A call that takes longer may itself be waiting for the fork."""
+_SPIN_SECONDS = 1.0
 
 
 class Survivor(Protocol):
@@ -28,6 +29,7 @@ class Survivor(Protocol):
 class _Gate:
     def __init__(self) -> None:
         self.survivors: weakref.WeakSet[Survivor] = weakref.WeakSet()
+        self._minds_pools = False
         self._start(forked=is_child())
         os.register_at_fork(
             before=self._close, after_in_parent=self._open, after_in_child=self._restart
@@ -52,6 +54,10 @@ class _Gate:
         finally:
             self._inside.discard(thread)
 
+    def mind_pools(self) -> None:
+        """Have forks wait for a library's idle threads to sleep, as until then they take locks."""
+        self._minds_pools = True
+
     def _start(self, forked: bool) -> None:
         self._turnstile, self._inside, self._process = threading.RLock(), set[int](), os.getpid()
         self._deputy = ThreadPoolExecutor(1, "collage") if forked else None
@@ -60,6 +66,9 @@ class _Gate:
         self._turnstile.acquire()
         deadline, me = time.monotonic() + _PATIENCE_SECONDS, {threading.get_ident()}
         while self._inside - me and time.monotonic() < deadline:
+            time.sleep(0.001)
+        deadline = time.monotonic() + _SPIN_SECONDS
+        while self._minds_pools and _is_a_pool_awake() and time.monotonic() < deadline:
             time.sleep(0.001)
 
     def _open(self) -> None:
@@ -103,7 +112,18 @@ def is_child() -> bool:
     return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
+def _is_a_pool_awake() -> bool:
+    """Whether any thread is running that is neither Python's nor Collage's."""
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has ended
+            name, _, rest = (task / "stat").read_text().rpartition(") ")
+            if rest[0] in "RD" and task.name not in pythons and not name.endswith("(collage"):
+                return True
+    return False
+
+
 _GATE = _Gate()
-call, undisturbed = _GATE.call, _GATE.undisturbed
+call, undisturbed, mind_pools = _GATE.call, _GATE.undisturbed, _GATE.mind_pools
 tell_of_forks = _GATE.survivors.add
 """Have an object's `after_fork` called in every child, for as long as the object lives."""

@@ -39,6 +39,7 @@ def new_core() -> Any:
 
 def compile_model(model: bytes | str, threads: int, alone: bool, precision: str = "fp32") -> Any:
     core = new_core()
+    forks.mind_pools()
     if forks.is_child():
         _keep_its_pool(os.getpid())
     settings = {
