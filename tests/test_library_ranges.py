@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from models import assert_same, expected, failures, normal, parse, placed, python
 from onnx.reference import ReferenceEvaluator
@@ -109,6 +110,19 @@ def test_callers_at_different_sizes_get_their_own_answers(saved, most, monkeypat
         for result, answer in zip(pool.map(module.run, calls * 6), itertools.cycle(answers)):
             assert_same(result, answer)
     assert module.stats["fallback_calls"] == 0
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_while_many_sizes_take_turns():
+    text = "g (float[1,16,h,w] x) => (y) { a = Conv<pads=[1,1,1,1]>(x, k)  y = Conv(a, v) }"
+    model = parse(text, **weights(k=(16, 16, 3, 3), v=(16, 16, 1, 1)))
+    module, resident = optimized("onednn", model, "h=1..32 w=1..32", "ay"), []
+    for _ in range(2):  # oneDNN's own cache fills in the first
+        for h, w in itertools.product(range(1, 33), repeat=2):
+            module.run({"x": np.ones((1, 16, h, w), "f")})
+        resident.append(psutil.Process().memory_info().rss)
+    assert resident[1] - resident[0] < 10e6
+    check(module, model, sizes_in(module, 3))
 
 
 def test_a_forked_child_runs_old_sizes_and_new_ones(saved, tmp_path):

@@ -203,6 +203,8 @@ class RuntimeModule:
             pools = self._programs.pools
             return self._programs.first(max(pools, key=lambda n: pools[n].used_at, default=0))
         number, plain, sizes = self._chosen(inputs)
+        if self._on_host:  # a stream may have been the last to use it
+            sizes = dict.fromkeys(self._routing.stream_symbols, 0) | dict(sizes)
         (context := self._programs.first(number)).run(plain, sizes)
         return context
 

@@ -22,6 +22,7 @@ class Routing:
         self.programs = [(route, program) for route in self.routes for program in route.programs]
         self.inputs, self.outputs = contents.inputs, contents.program.outputs
         self.pairs = contents.kept
+        self.stream_symbols = [state.LAST, *map(state.room, self.pairs.values())]
         self._at = {spec.name: number for number, spec in enumerate(self.inputs)}
         self.inspected = {name for route in self.routes for name in (*route.when, *route.limits)}
         """The inputs whose values the native module reads for itself."""
@@ -55,7 +56,7 @@ class Routing:
 
     def symbols(self, route: Branch) -> list[str]:
         """Those that it sets for its programs, in route.h's order."""
-        return [state.LAST, *map(state.room, self.pairs.values()), *route.ranges]
+        return [*self.stream_symbols, *route.ranges]
 
     def is_reserve(self, route: Branch) -> bool:
         """Whether it gets only the calls that an earlier route has passed on."""

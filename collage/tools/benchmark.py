@@ -54,6 +54,8 @@ def benchmark(
     if profile or trace:
         if loaded.stats["fallback_calls"]:
             raise OptionError("No group runs on inputs of these sizes. Give others to profile.")
+        if loaded.stats["guarded_calls"]:
+            raise OptionError("These inputs take the plain path. Give others to profile.")
         serving = loaded.instance(arrays).program
         number = [program is serving for program in loaded.contents.programs].index(True)
         reports = [loaded.report, *loaded.report.get("branches", ())]

@@ -160,6 +160,8 @@ def _convolution(match: Match) -> Variant:
     strides = list(layout.strides(sizes, layout.PLAIN))
     if transposed := op_name(call).endswith("transpose"):  # ONNX has inputs before outputs
         sizes[1:3], strides[1:3] = sizes[2:0:-1], strides[2:0:-1]
+        if match.group.symbols and max(call.attrs.strides) == 1 and onednn_ranges.leaks_code():
+            raise Refusal("this oneDNN would leak memory at each new size, with no stride")
     primitive.weights(weight.source, sizes[groups == 1 :], strides[groups == 1 :])
     primitive.finish(anchor, channel=1)
     kind = "deconvolution" if transposed else "convolution"

@@ -22,6 +22,7 @@ from collage.runtime.externals import Weights
 _TYPES = {"bf16": 2, "f32": 3, "s8": 5, "u8": 6}
 _CPU, _IN_ORDER, _ANY_FORMAT, _INFERENCE, _STRICT, _OUR_SCRATCH = 1, 1, 1, 96, 0, 1
 _UNIMPLEMENTED, QUERY_WEIGHTS, QUERY_SCRATCH, _SCALE_AND_SHIFT, _MOST_AXES = 3, 131, 136, 6, 12
+_QUERY_NAME = 8
 ROLES = {"src": 1, "dst": 17, "weights": 33, "bias": 41, "scale": 51, "shift": 52, "scratch": 80}
 _SCALES_OF = 4096
 ROLES |= {"src_scale": _SCALES_OF | ROLES["src"], "weight_scales": _SCALES_OF | ROLES["weights"]}
@@ -137,8 +138,12 @@ class Objects:
 class Layer(Objects):
     """Makes the primitives for one description of a call, in which every size is a number."""
 
-    def __init__(self, spec: dict[str, Any], engine: Handle | None = None) -> None:
+    def __init__(
+        self, spec: dict[str, Any], engine: Handle | None = None, shunned: bytes | None = None
+    ) -> None:
+        """It passes over the implementations whose names start with `shunned`."""
         super().__init__(Resources(), engine)
+        self._shunned = shunned
         self.spec, self.primitives = spec, Resources()
         """The primitives, which need nothing else of this but its engine."""
         self.primitives.keep(None if engine else self.resources)
@@ -210,7 +215,15 @@ class Layer(Objects):
             rest = (window[key] for key in ("gaps", "before", "after"))
             arguments = (_INFERENCE, _ALGORITHMS[kind], *first, *rest)
         function = f"{name}_primitive_desc_create"
-        return self.create("primitive_desc", function, self.engine, *arguments, self._attributes())
+        found = self.create("primitive_desc", function, self.engine, *arguments, self._attributes())
+        while self._shunned and self._implementation(found).startswith(self._shunned):
+            self.call("primitive_desc_next_impl", found)
+        return found
+
+    def _implementation(self, description: Handle) -> bytes:
+        name = ctypes.c_char_p()
+        self.call("primitive_desc_query", description, _QUERY_NAME, 0, ctypes.byref(name))
+        return name.value or b""
 
     def _attributes(self) -> Handle:
         steps = self.create("post_ops", "post_ops_create")

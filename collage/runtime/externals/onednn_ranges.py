@@ -19,7 +19,7 @@ from collage.runtime.cpu.c_calls import ByTeam, Slot, SlotAddress, Tensor
 from collage.runtime.cpu.size_table import CallsBySize, Row, SizeTable
 from collage.runtime.device import Device
 from collage.runtime.externals import Weights
-from collage.runtime.externals.onednn import ROLES, Handle, Layer, Objects
+from collage.runtime.externals.onednn import ROLES, Handle, Layer, Objects, version
 from collage.runtime.sizes import Formula, Sizes
 
 MOST_SIZES, MOST_IMAGE_SIZES = 512, 64
@@ -77,6 +77,14 @@ class _AnySize:
                 calls.add(dnnl.dnnl_memory_destroy, Slot(first + 2 * at + 1))
             first += 3 * count
         return calls
+
+
+def leaks_code() -> bool:
+    """Whether oneDNN may be one that never frees the code of its fastest convolutions.
+
+    A layer then has those only for its first sizes, until it begins to drop some.
+    """
+    return tuple(map(int, version().split("."))) < (3, 6)
 
 
 def _stages(layer: Layer) -> list[_Stage]:
@@ -140,7 +148,7 @@ class _Planner:
 
     def __init__(self, blob: bytes, typical: Layer, weights: Weights, device: Device) -> None:
         self._blob, self._typical, self._device = blob, typical, device
-        self.stages = _stages(typical)
+        self.stages, self._made = _stages(typical), 0
         packed = any(tensor["at"] is None for tensor in typical.tensors.values())
         self._packings = _Packings(typical, next(weights), device) if packed else None
         scales = typical.tensors.keys() & {_SRC_SCALE, ROLES["weight_scales"]}
@@ -153,7 +161,9 @@ class _Planner:
         try:
             if 0 in spec["tensors"]["src"]["sizes"]:
                 raise RuntimeError("oneDNN writes no result for an empty input")
-            layer = Layer(spec, self._typical.engine)
+            self._made += 1
+            full = self._made > MOST_IMAGE_SIZES and leaks_code()
+            layer = Layer(spec, self._typical.engine, b"brgconv" if full else None)
             layer.primitives.keep(self._typical)
             return Row(self._slots(layer), layer.primitives)
         except RuntimeError as error:  # an engine may still run the call
