@@ -102,6 +102,28 @@ def test_a_stream_a_branch_and_a_range_give_just_what_they_do_in_python(tmp_path
 
 
 @pytest.mark.slow
+@needs("unshare")
+def test_it_keeps_to_its_control_groups_quota(ranged, tmp_path):
+    """In a private view of the files, where the process's own group allows half a CPU."""
+    folder = bundled(ranged, tmp_path)
+    (tmp_path / "self").mkdir()
+    files = {"cpu.max": "500 1000", "self/cgroup": "0::/"}
+    files["self/mountinfo"] = "36 27 0:32 / /proc rw - cgroup2 cgroup2 rw"
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    (folder / "threads.c").write_text(
+        '#include "rows.h"\nint main() { rows_model* m; '
+        'return rows_load("rows.weights", 2, &m) ? 99 : rows_threads(m); }'
+    )
+    assert not run("cc", "threads.c", "-L.", "-lrows", "-Wl,-rpath,.", cwd=folder).returncode
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    if run(*private, "mount --bind .. /proc", cwd=folder).returncode:
+        pytest.skip("it cannot make a private mount here")
+    assert run("./a.out", cwd=folder).returncode == min(2, host._limits()[1])
+    assert run(*private, "mount --bind .. /proc && ./a.out", cwd=folder).returncode == 1
+
+
+@pytest.mark.slow
 def test_an_output_can_be_the_next_calls_input(tmp_path):
     text = """g (float[n,64] x) => (y, twice) { y = MatMul(x, w)  twice = Concat<axis=0>(y, x) }"""
     model = parse(text, w=normal(64, 64) / 8)
@@ -218,6 +240,7 @@ def test_the_neon_kernels_give_the_right_values(model, options, word, tmp_path, 
     own = {
         "program": program,
         "others": (),
+        "plain": None,
         "weights": weights,
         "objects": builder.objects([program]),
     }
