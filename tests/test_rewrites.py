@@ -12,6 +12,8 @@ from collage.backends.api import Bounds
 from collage.graph import operators
 from collage.optimizer import rewrites
 from collage.optimizer.frontend.job import prepare, rewritten
+from collage.optimizer.placement.levels import Search
+from collage.optimizer.placement.search.evolution import INTERRUPTED
 from collage.optimizer.report import terminal
 from collage.optimizer.rewrites import rule
 from collage.optimizer.rewrites.scale_into_product import ScaleIntoProduct
@@ -99,6 +101,18 @@ def test_a_rewrite_that_is_not_used_says_why():
         assert "s" in placed(module) and reason in row(module)["reason"] and not row(module)["used"]
     with pytest.raises(collage.OptionError, match=f"names 'scales'. Choose from: .*{NAME}"):
         collage.optimize(standardized(), rewrites="scales=on")
+
+
+def test_an_interrupt_in_a_second_graph_keeps_the_first(monkeypatch):
+    def run(search, usual=Search.run):
+        if len(search.catalog.graph.nodes) < 4:
+            raise KeyboardInterrupt
+        usual(search)
+
+    monkeypatch.setattr(Search, "run", run)
+    module = optimized(standardized(), {"x": normal(4, 6)}, backends="tvm", rewrites="on")
+    assert "interrupted" in row(module)["reason"] and len(placed(module)) == 4
+    assert module.report["search"]["stopped"] == INTERRUPTED
 
 
 def test_a_graph_that_can_save_little_is_not_placed():

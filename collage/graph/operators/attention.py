@@ -14,8 +14,6 @@ from collage.graph.sizes import Size
 from collage.runtime.externals import onnxruntime as engine
 
 _LOWEST = float(np.finfo(np.float32).min)
-_PAST_LOWEST = 1 + 2.0**-23
-"""Times this, the lowest number is minus infinity, and any other moves by a rounding."""
 _USUAL = {"is_causal", "kv_num_heads", "q_num_heads", "scale"}
 _WINDOW = {"left_window_size", "right_window_size"}
 _PROBE = """<ir_version: 10, opset_import: ["": 23]>
@@ -23,14 +21,15 @@ _PROBE = """<ir_version: 10, opset_import: ["": 23]>
 
 
 @functools.cache
-def _lowest_hides() -> bool:
-    """Whether the reference takes that number in a mask for minus infinity, as newer ones do."""
+def _hiding() -> float:
+    """A query whose whole mask is this or less gives zeros. Older references need an infinity."""
     model, ones = onnx.parser.parse_model(_PROBE), np.ones((1, 1, 2, 2), np.float32)
     try:
         session = engine.open_session(model.SerializeToString(), 1, optimize=False)
     except UnavailableError:
-        return False
-    return not engine.run(session, {"x": ones, "mask": ones[0, 0] * _LOWEST})[0].any()
+        return -np.inf
+    (result,) = engine.run(session, {"x": ones, "mask": ones[0, 0] * _LOWEST})
+    return -np.inf if result.any() else _LOWEST
 
 
 def _attention(site: Import) -> Expr:
@@ -60,7 +59,8 @@ def _attention(site: Import) -> Expr:
     masked = capped if mask is None else op.add(capped, mask)
     weights = op.nn.softmax(masked, -1)
     if may_see_nothing:
-        blind = op.equal(op.max(mask, -1, keepdims=True), site.scalar(-np.inf))
+        limit = site.scalar(_hiding() if site.dtype() == "float32" else -np.inf)
+        blind = op.less_equal(op.max(mask, -1, keepdims=True), limit)
         weights = op.where(blind, site.scalar(0), weights)
     context = op.matmul(weights, value)
     if flat:
@@ -81,8 +81,6 @@ def _whole_mask(
         if covered < keys:
             rest = filled((*outer, keys - covered), 0 if selects else -np.inf, site.dtype(3))
             mask = op.concat([mask, rest], -1)
-        if site.dtype(3) == "float32" and _lowest_hides():
-            mask = op.multiply(mask, site.scalar(_PAST_LOWEST))
         mask = op.where(mask, zero, hidden) if selects else mask
     left = site.setting("left_window_size", -1)
     right = 0 if site.setting("is_causal") else site.setting("right_window_size", -1)
@@ -91,19 +89,16 @@ def _whole_mask(
         seen = ((left < 0) | (ahead - past >= -left)) & ((right < 0) | (ahead - past <= right))
         if mask is not None:
             return mask if seen.all() else op.where(site.weight(seen), mask, hidden), True
-        window = (
-            None if seen.all() else site.weight(np.where(seen, 0, -np.inf).astype(site.dtype()))
-        )
-        return window, not seen.any(1).all()
+        window = np.where(seen, 0, -np.inf).astype(site.dtype())
+        return None if seen.all() else site.weight(window), not seen.any(1).all()
     # The queries are the last of the keys that are not padding.
     lengths = op.reshape(lengths, (batch, 1, 1, 1))
     offsets = op.subtract(site.weight(ahead + queries), lengths)
     tests = [op.less(site.weight(np.arange(keys)), lengths)]
     tests += [op.greater_equal(offsets, const(-left, "int64"))] * (left >= 0)
     tests += [op.less_equal(offsets, const(right, "int64"))] * (right >= 0)
-    return op.where(
-        functools.reduce(op.logical_and, tests), zero if mask is None else mask, hidden
-    ), True
+    visible = functools.reduce(op.logical_and, tests)
+    return op.where(visible, zero if mask is None else mask, hidden), True
 
 
 def _standard(r: Rewrite) -> list[str] | None:
@@ -136,8 +131,6 @@ def _standard(r: Rewrite) -> list[str] | None:
 
     if mask and r.dtype(mask) == "bool":
         mask = r.op("Where", mask, r.constant(0), r.constant(-np.inf))
-    elif mask and _lowest_hides():
-        mask = r.op("Mul", mask, r.constant(_PAST_LOWEST))
     added = _causal(r, mask, length, keys, keys - new, -np.inf) if causal else mask
     used = (key, value) if heads == shared else (repeated(key, depth), repeated(value, width))
     result = _attend(r, query, *used, depth, added, may_see_nothing=bool(mask))
@@ -220,7 +213,7 @@ def _attend(
     scores = r.op("Mul", scores, r.constant(r.setting("scale") or depth**-0.5))
     weights = r.op("Softmax", r.sum(scores, mask), axis=3)
     if may_see_nothing:
-        blind = r.op("Equal", r.along("ReduceMax", mask, -1), r.constant(-np.inf))
+        blind = r.op("LessOrEqual", r.along("ReduceMax", mask, -1), r.constant(_hiding()))
         weights = r.op("Where", blind, r.constant(0), weights)
     return r.op("MatMul", weights, value)
 
