@@ -147,7 +147,10 @@ def test_a_convolution_whose_bias_is_computed_has_the_right_layout():
 
 def test_attention_over_shared_heads_and_a_padded_cache():
     inputs = {"q": normal(2, 4, 3, 8), "k": normal(2, 2, 8, 8), "v": normal(2, 2, 8, 4)}
-    on_tvm(["y = Attention<is_causal=1>(q, k, v, , , , n)"], 24, inputs | {"n": np.array([2, 7])})
+    inputs["n"] = np.array([2, 7])
+    module = on_tvm(["y = Attention<is_causal=1>(q, k, v, , , , n)"], 24, inputs)
+    before, inputs["k"][0, :, 2:] = module.run(inputs), np.nan
+    np.testing.assert_array_equal(module.run(inputs)["y"], before["y"])
 
 
 def test_a_float16_model_is_not_rounded_between_its_nodes():

@@ -55,8 +55,14 @@ def _attention(site: Import) -> Expr:
     capped = scaled = op.multiply(scores, site.scalar(scale))
     if (cap := site.setting("softcap", 0)) > 0:
         capped = op.multiply(op.tanh(op.divide(scaled, site.scalar(cap))), site.scalar(cap))
-    mask, may_see_nothing = _whole_mask(site, batch, queries, keys, past)
+    mask, may_see_nothing = _whole_mask(site, queries, keys, past)
+    if site.input(6):
+        seen, may_see_nothing = _within_lengths(site, batch, queries, keys), True
+        padding = op.where(seen, site.scalar(0), site.scalar(-np.inf))
+        mask = padding if mask is None else op.add(mask, padding)
     masked = capped if mask is None else op.add(capped, mask)
+    if site.input(6) and not site.input(3):  # the reference then replaces the padding's scores
+        masked = op.where(seen, capped, site.scalar(float(np.finfo(site.dtype()).min)))
     weights = op.nn.softmax(masked, -1)
     if may_see_nothing:
         limit = site.scalar(_hiding() if site.dtype() == "float32" else -np.inf)
@@ -69,12 +75,9 @@ def _attention(site: Import) -> Expr:
     return [context, *presents, shown][: len(site.node.output)]
 
 
-def _whole_mask(
-    site: Import, batch: int, queries: int, keys: int, past: int
-) -> tuple[Expr | None, bool]:
+def _whole_mask(site: Import, queries: int, keys: int, past: int) -> tuple[Expr | None, bool]:
     """What is added to the scores, and whether it might hide all of a query's keys."""
-    mask, lengths = site.operand(3), site.operand(6)
-    zero, hidden = site.scalar(0), site.scalar(-np.inf)
+    mask, zero, hidden = site.operand(3), site.scalar(0), site.scalar(-np.inf)
     if mask is not None:
         *outer, covered = site.shape(3)
         selects = site.dtype(3) == "bool"
@@ -82,23 +85,29 @@ def _whole_mask(
             rest = filled((*outer, keys - covered), 0 if selects else -np.inf, site.dtype(3))
             mask = op.concat([mask, rest], -1)
         mask = op.where(mask, zero, hidden) if selects else mask
-    left = site.setting("left_window_size", -1)
+    (left, right), ahead = _reach(site), np.arange(keys) - np.arange(queries)[:, None] - past
+    seen = ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
+    if seen.all() or site.input(6):
+        return mask, mask is not None
+    window = site.weight(np.where(seen, 0, -np.inf).astype(site.dtype()))
+    return (window, not seen.any(1).all()) if mask is None else (op.add(mask, window), True)
+
+
+def _reach(site: Site) -> tuple[int, int]:
+    """How many keys a query sees before its own, and after it. Below zero, it sees all."""
     right = 0 if site.setting("is_causal") else site.setting("right_window_size", -1)
+    return site.setting("left_window_size", -1), right
+
+
+def _within_lengths(site: Import, batch: int, queries: int, keys: int) -> Expr:
+    """The keys that each query sees. The queries are the last of those that are not padding."""
+    (left, right), lengths = _reach(site), op.reshape(site.operands[6], (batch, 1, 1, 1))
     ahead = np.arange(keys) - np.arange(queries)[:, None]
-    if lengths is None:
-        seen = ((left < 0) | (ahead - past >= -left)) & ((right < 0) | (ahead - past <= right))
-        if mask is not None:
-            return mask if seen.all() else op.where(site.weight(seen), mask, hidden), True
-        window = np.where(seen, 0, -np.inf).astype(site.dtype())
-        return None if seen.all() else site.weight(window), not seen.any(1).all()
-    # The queries are the last of the keys that are not padding.
-    lengths = op.reshape(lengths, (batch, 1, 1, 1))
     offsets = op.subtract(site.weight(ahead + queries), lengths)
     tests = [op.less(site.weight(np.arange(keys)), lengths)]
     tests += [op.greater_equal(offsets, const(-left, "int64"))] * (left >= 0)
     tests += [op.less_equal(offsets, const(right, "int64"))] * (right >= 0)
-    visible = functools.reduce(op.logical_and, tests)
-    return op.where(visible, zero if mask is None else mask, hidden), True
+    return functools.reduce(op.logical_and, tests)
 
 
 def _standard(r: Rewrite) -> list[str] | None:
@@ -131,7 +140,8 @@ def _standard(r: Rewrite) -> list[str] | None:
 
     if mask and r.dtype(mask) == "bool":
         mask = r.op("Where", mask, r.constant(0), r.constant(-np.inf))
-    added = _causal(r, mask, length, keys, keys - new, -np.inf) if causal else mask
+    later = _causal(r, "", length, keys, keys - new, -np.inf) if causal else ""
+    added = r.sum(mask, later) if mask else later
     used = (key, value) if heads == shared else (repeated(key, depth), repeated(value, width))
     result = _attend(r, query, *used, depth, added, may_see_nothing=bool(mask))
     return [_joined(r, result, [batch, length, heads * width]) if flat else result, key, value]
