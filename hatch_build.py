@@ -1,6 +1,7 @@
 """Builds the native library into the wheel, so that loading a module needs no compiler."""
 
 import os
+import platform
 import shlex
 import sys
 import sysconfig
@@ -12,7 +13,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 sys.path.insert(0, os.fspath(Path(__file__).parent))
 
 from collage.errors import UnavailableError
-from collage.runtime.native import build
+from collage.runtime.native import build, glibc
 
 
 class NativeLibrary(BuildHookInterface):
@@ -26,7 +27,9 @@ class NativeLibrary(BuildHookInterface):
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if self.dependencies():
-            os.environ["CXX"] = shlex.join([sys.executable, "-m", "ziglang", "c++"])
+            target = f"{platform.machine()}-linux-gnu.{'.'.join(map(str, glibc.OLDEST))}"
+            command = [sys.executable, "-m", "ziglang", "c++", "-target", target]
+            os.environ["CXX"] = shlex.join(command)
         library = build.library()
         if version != "editable":
             place = (build.BUILT / library.name).relative_to(Path(self.root).resolve())

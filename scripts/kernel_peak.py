@@ -79,7 +79,7 @@ def peak_loop(name: str, lanes: int, folder: Path) -> Callable[[], float]:
         asm volatile("vzeroupper" :);
     }}"""
     (path := folder / f"peak {name}.cc").write_text(source)
-    path.with_suffix(".so").write_bytes(toolchain.library_of([path]))
+    path.with_suffix(".so").write_bytes(toolchain.link([toolchain.compile_source(path)], folder))
     loop = ctypes.CDLL(str(path.with_suffix(".so"))).loop
 
     def seconds() -> float:

@@ -20,6 +20,7 @@ from collage.optimizer.lower.build import Builder
 from collage.optimizer.lower.steps import Lowering
 from collage.runtime import host
 from collage.runtime.format import archive
+from collage.runtime.packing import Weight
 from collage.tools.cli import main
 
 OPTIONS = {"backends": "tvm-tiled", "search": "op"}
@@ -255,3 +256,44 @@ def test_the_neon_kernels_give_the_right_values(model, options, word, tmp_path, 
     if "asimddp" in flags:
         done = run("make", "example", f"CC={ARM}-gcc", f"{qemu} cortex-a53", cwd=tmp_path / "arm")
         assert "need asimddp" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_weight_is_stored_once_however_it_is_packed(tmp_path):
+    """Each output shows one way to pack a table, which the last has under a second name."""
+    names, table = "abcde", normal(700, 401)
+    start = Weight("table", table.shape, "float32")
+    ways = [
+        start,
+        start.pad(1, 416).reshape(700, 26, 16).transpose(1, 0, 2),
+        start.reshape(7, 100, 401).take(1, [*range(99, -1, -1), 5]).transpose(2, 0, 1),
+        start.reshape(4, 70175).mix(normal(9, 4).round()),
+        Weight("tied", table.shape[::-1], "float32").pad(0, 402).transpose(1, 0),
+    ]
+    sums = {n: normal(way.nbytes // 4) for n, way in zip(names, ways, strict=True)}
+    nodes = " ".join(f"y{name} = Mul(x, {name})" for name in names)
+    model = parse(f"g (float[1] x) => ({','.join('y' + n for n in names)}) {{ {nodes} }}", **sums)
+    contents = collage.optimize(model, backends="tvm", search="op").contents
+    weights = [ways[names.index(w.source)].reshape(*w.shape) for w in contents.program.weights]
+    contents = replace(
+        contents,
+        program=replace(contents.program, weights=tuple(weights)),
+        weights={"table": table, "tied": table.T.copy()},
+    )
+    want = {
+        f"y{n}": way.pack(contents.weights[way.source]).ravel()
+        for n, way in zip(names, ways, strict=True)
+    }
+    assert_same(Library(contents, tmp_path).run({"x": np.ones(1, "float32")}), want)
+    assert (tmp_path / "model.weights").stat().st_size < 1.01 * table.nbytes
+
+
+@pytest.mark.slow
+def test_threads_are_the_serving_machines_unless_they_were_given(ranged, tmp_path):
+    elsewhere = replace(ranged.contents, threads=1)
+    given = collage.optimize(rows(), dims="n=1..8", threads=1, **OPTIONS).contents
+    for name, contents, threads in [("elsewhere", elsewhere, host.cores()), ("given", given, 1)]:
+        (folder := tmp_path / name).mkdir()
+        library = Library(contents, folder)
+        assert library.c.model_threads(library.model) == threads
+        assert collage.load(folder / "model.collage").threads == threads

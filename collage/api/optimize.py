@@ -76,6 +76,7 @@ def _finished(contents: Contents, options: Options) -> Module:
     if least is not None and not (found and found["median"] >= least):
         text = f"The module does not meet --require-speedup {least:g}."
         raise SpeedupError(f"{text} {verdict.line(contents.report)}", contents.report)
+    contents = replace(contents, metadata=contents.metadata | {"all_cores": not options.threads})
     # What a cluster has measured may be for a device that is not here.
     return Module(contents, contents.threads, start=options.cluster is None)
 

@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import functools
 import platform
+import re
 import sys
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -13,6 +15,7 @@ from pathlib import Path
 from collage.errors import OptionError
 
 _PROCESS = Path("/proc/self")
+_GLIBC = re.compile(rb"\0GLIBC_2\.(\d+)")
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,15 @@ def release_memory() -> None:
     """Give the system back what has been freed, which the C library would otherwise keep."""
     with contextlib.suppress(AttributeError):  # only glibc has it, or needs it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def glibc_lacks(libraries: Iterable[bytes]) -> str | None:
+    """Why this system cannot load these. An earlier Collage linked against its own machine's."""
+    asked = max((int(n) for code in libraries for n in _GLIBC.findall(code)), default=0)
+    name, version = platform.libc_ver()
+    if name == "glibc" and asked > int(version.split(".")[1]):
+        return f"its kernels need glibc 2.{asked}, and this system has {version}"
+    return None
 
 
 def flags() -> frozenset[str]:

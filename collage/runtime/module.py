@@ -56,11 +56,13 @@ class RuntimeModule:
         self.contents, self._index = contents, _device_index(device, contents.target)
         if cuda_graphs not in CUDA_GRAPHS:
             raise OptionError(f"cuda_graphs must be one of {CUDA_GRAPHS}, not {cuda_graphs!r}.")
-        usual = min(contents.threads, host.cores())
+        usual = min(usual_threads(contents) or host.cores(), host.cores())
         self.threads = usual if threads is None else host.thread_count(threads)
         (*better, last), kind = contents.levels, device_class(contents.target)
         needs = next((own for own in better if not kind.lacks(own, self._index)), last)
-        self._lacks = functools.partial(kind.lacks, needs, self._index)
+        code = (program.library for program in contents.every_program)
+        index, old = self._index, host.glibc_lacks(code)
+        self._lacks = lambda: kind.lacks(needs, index) or old
         self._unfit = self._lacks() if fallback else None
         self._on_host = kind.is_host or bool(self._unfit)
         # On a GPU a pool of streams says who has to wait.
@@ -309,6 +311,11 @@ class RuntimeModule:
             if self._engine is None:
                 self._engine = EngineFallback(self.contents, self.target, self.threads, self._index)
             return self._engine
+
+
+def usual_threads(contents: archive.Contents) -> int | None:
+    """None for one on each core of the machine that serves."""
+    return None if contents.metadata.get("all_cores") else contents.threads
 
 
 def _not_started(*_: object) -> None:

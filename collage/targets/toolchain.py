@@ -6,11 +6,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from collage.errors import UnavailableError, first_line
 from collage.runtime.ffi import tvm_ffi
 from collage.runtime.native import build
-from collage.runtime.native.build import compiler, library_of
+from collage.runtime.native.build import compiler
 
-__all__ = ["c_library", "compile_source", "compiler", "library_of", "link", "machine"]
+__all__ = ["c_library", "compile_source", "compiler", "link", "machine"]
 
 
 def machine() -> str:
@@ -30,19 +31,17 @@ def c_library(source: str, *flags: str) -> bytes:
     """A plug-in's C source as a shared library. An error in it is the plug-in's, not the user's."""
     with tempfile.TemporaryDirectory(prefix="collage-") as folder:
         Path(folder, "kernel.c").write_text(source)
-        usual = ["-shared", "-fPIC", "-O3", "-fopenmp", "-Werror=return-type", "-Wl,--as-needed"]
-        command = [*compiler(), *usual, "-x", "c", "kernel.c", "-x", "none", *flags, "-o", "out.so"]
+        usual = ["-c", "-fPIC", "-O3", "-fopenmp", "-Werror=return-type"]
+        command = [*compiler(), *usual, "-x", "c", "kernel.c", "-x", "none", *flags, "-o", "out.o"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode:
             lines = done.stderr.splitlines()
             raise ValueError(next((line for line in lines if "error" in line), done.stderr))
-        return Path(folder, "out.so").read_bytes()
+        try:
+            return build.linked([Path(folder, "out.o").read_bytes()], "-fPIC", "-fopenmp", *flags)
+        except UnavailableError as error:
+            raise ValueError(first_line(error)) from None
 
 
 def link(objects: Sequence[bytes], parent: Path, *flags: str) -> bytes:
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        names = [f"{index}.o" for index in range(len(objects))]
-        for name, data in zip(names, objects, strict=True):
-            Path(folder, name).write_bytes(data)
-        build.run(["-shared", "-s", "-Wl,--as-needed", *names, *flags, "-o", "out.so"], folder)
-        return Path(folder, "out.so").read_bytes()
+    return build.linked(objects, *flags, parent=parent)

@@ -3,40 +3,28 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
-#include <fstream>
-#include <sstream>
-#include <string>
-#include <vector>
+#include <cstdio>
 
 namespace collage {
 namespace {
-
-using Words = std::vector<std::string>;
-
-Words split(std::istream&& text, char between) {
-  Words words;
-  for (std::string word; std::getline(text, word, between);) words.push_back(word);
-  return words;
-}
-
-Words split(const std::string& text, char between) { return split(std::istringstream(text), between); }
 
 bool lists(const std::string& names, const std::string& name) { return ("," + names + ",").find("," + name + ",") != names.npos; }
 
 // One of the numbers that a file starts with. Anything else, such as "max" or -1, means no limit.
 double number_in(const std::string& path, int at = 0) {
-  std::ifstream file(path);
-  double number = -1;
-  while (at-- >= 0) file >> number;
-  return file && number >= 0 ? number : INFINITY;
+  const Words words = split(file_text(path), ' ');
+  int64_t number = -1;
+  if (at < static_cast<int>(words.size())) std::from_chars(words[at].data(), words[at].data() + words[at].size(), number);
+  return number >= 0 ? number : INFINITY;
 }
 
 // The folders whose limits bind this process: its own group and those above, in v1 and in v2.
 Words control_groups(const std::string& process, const std::string& controller) {
-  const Words groups = split(std::ifstream(process + "/cgroup"), '\n');
+  const Words groups = split(file_text(process + "/cgroup"), '\n');
   Words folders;
-  for (const std::string& line : split(std::ifstream(process + "/mountinfo"), '\n')) {
+  for (const std::string& line : split(file_text(process + "/mountinfo"), '\n')) {
     if (line.find(" - cgroup") == line.npos) continue;
     const Words fields = split(line, ' ');
     const bool unified = fields.end()[-3] == "cgroup2";
@@ -56,6 +44,25 @@ Words control_groups(const std::string& process, const std::string& controller) 
 }
 
 }  // namespace
+
+Words split(const std::string& text, char between) {
+  Words words;
+  for (size_t start = 0, end; start < text.size(); start = end + 1) {
+    end = std::min(text.find(between, start), text.size());
+    words.push_back(text.substr(start, end - start));
+  }
+  return words;
+}
+
+std::string file_text(const std::string& path) {
+  std::string text;
+  if (FILE* file = std::fopen(path.c_str(), "re")) {
+    char piece[4096];
+    while (const size_t count = std::fread(piece, 1, sizeof piece, file)) text.append(piece, count);
+    std::fclose(file);
+  }
+  return text;
+}
 
 cpu_set_t process_cpus() {
   cpu_set_t own{}, main{};

@@ -4,8 +4,15 @@
 #include <sched.h>
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 namespace collage {
+
+using Words = std::vector<std::string>;
+Words split(const std::string& text, char between);
+// Empty if it cannot be read.
+std::string file_text(const std::string& path);
 
 // The main thread's CPUs and this thread's, so that one that is pinned does not speak for all.
 cpu_set_t process_cpus();

@@ -3,6 +3,7 @@
 import re
 import tempfile
 import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -21,8 +22,7 @@ from collage.targets import toolchain
 from collage.tools.bundle import staging
 from collage.tools.c_library import tables
 
-_FOLDER = Path(__file__).parent
-_SOURCES = ("tables.h", "weights.h", "library.cc")
+FOLDER = Path(__file__).parent
 _MARK = "# Written by collage bundle."
 _SAME = 1e-4
 
@@ -30,25 +30,24 @@ _SAME = 1e-4
 def write(module: Path, folder: Path, inputs: Path | None = None) -> str:
     """Gives the name that its files and its functions start with."""
     contents, name = archive.read(module), _identifier(module.stem)
-    _check(contents, folder)
+    if cause := why_not(contents):
+        raise OptionError(f"{module} cannot be a C library: {cause}")
+    _check_folder(folder)
     call = read_npz(inputs) if inputs else typical_call(contents, 0)
     assert call is not None
 
     def own(file: str) -> str:
-        return (_FOLDER / file).read_text().replace("MODEL", name)
+        return (FOLDER / file).read_text().replace("MODEL", name)
 
-    with staging(folder) as new, tempfile.TemporaryDirectory(prefix="collage-") as scratch:
+    with staging(folder) as new:
         with open(new / "example.call", "wb") as file:
             _write_call(file, contents, call)
+        texts = {"model.h": own("model.h"), "library.cc": own("library.cc")}
         with open(new / f"{name}.weights", "wb") as file:
-            generated = tables.source(contents, file)
-        texts = {file: own(file) for file in (*_SOURCES, "model.h")} | {"tables.cc": generated}
-        texts["exports"] = (
-            f"{{ global: {'; '.join(_functions(texts['model.h'], name))}; local: *; }};"
-        )
-        for file_name, text in texts.items():
-            Path(scratch, file_name).write_text(text)
-        (new / f"lib{name}.so").write_bytes(_library(contents, name, Path(scratch)))
+            texts["tables.cc"] = tables.source(contents, file)
+        functions = sorted(set(re.findall(rf"\b({name}_\w+)\(", texts["model.h"])))
+        code = library_of(build.CORE, texts, contents.objects.values(), functions, f"lib{name}.so")
+        (new / f"lib{name}.so").write_bytes(code)
         (new / f"{name}.h").write_text(texts["model.h"])
         for file_name in ("example.c", "Makefile"):
             (new / file_name).write_text(own(file_name))
@@ -65,35 +64,33 @@ def _identifier(stem: str) -> str:
     )
 
 
-def _functions(header: str, name: str) -> list[str]:
-    return sorted(set(re.findall(rf"\b({name}_\w+)\(", header)))
-
-
-def _check(contents: archive.Contents, folder: Path) -> None:
+def why_not(contents: archive.Contents) -> str | None:
+    """Why a module cannot run without Python, and what to do."""
     programs = contents.every_program
     if contents.target != "cpu" or not all(isinstance(each, Program) for each in programs):
         what = "is for a GPU" if contents.target != "cpu" else "is of format 1"
-        raise OptionError(
-            f"This module {what}, so it cannot be a C library. Optimize the model again with "
-            "--target cpu --backends tvm-tiled."
-        )
+        return f"it {what}. Optimize the model again with --target cpu --backends tvm-tiled."
     needed = sorted({external.runtime for each in programs for external in each.externals})
     if (
         needed
         or any(each.cells for each in programs)
         or any(s.opaque and s.shape is None for s in contents.inputs)
     ):
-        raise OptionError(
-            "This module has steps that need Python "
+        return (
+            "it has steps that need Python "
             f"({', '.join(needed) or 'for values that are no tensors'}). Optimize the model with "
             "--backends tvm-tiled. If that is refused, some node needs an engine."
         )
     machine, built = contents.needs["machine"], toolchain.machine()
     if machine != built:
-        raise OptionError(
-            f"This module is for {machine}, and the C++ compiler is for {built}. Name another, "
+        return (
+            f"it is for {machine}, and the C++ compiler is for {built}. Name another, "
             f"as in CXX={machine}-linux-gnu-g++."
         )
+    return None
+
+
+def _check_folder(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise OptionError(f"Cannot bundle into {folder}: it is a file. Name a folder.")
     makefile = folder / "Makefile"
@@ -106,15 +103,24 @@ def _check(contents: archive.Contents, folder: Path) -> None:
             )
 
 
-def _library(contents: archive.Contents, name: str, folder: Path) -> bytes:
-    objects = [folder / f"{symbol}.o" for symbol in map(str, range(len(contents.objects)))]
-    for path, code in zip(objects, contents.objects.values(), strict=True):
-        path.write_bytes(code)
-    sources = [*sorted(folder.glob("*.cc")), *build.CORE]
-    # Its threads outlive a dlclose, so it is never unloaded.
-    linking = f"-Wl,--version-script={folder / 'exports'},-soname,lib{name}.so,-z,defs,-z,nodelete"
-    flags = [f"-iquote{build.FOLDER}", *build.FLAGS, linking]
-    return toolchain.library_of(sources, *map(str, objects), *flags)
+def library_of(
+    sources: Sequence[Path],
+    texts: Mapping[str, str],
+    objects: Iterable[bytes],
+    exports: Sequence[str],
+    name: str,
+) -> bytes:
+    """`texts` are more files, by name. Only `exports` can be seen from outside."""
+    with tempfile.TemporaryDirectory(prefix="collage-") as scratch:
+        folder = Path(scratch)
+        for file_name, text in texts.items():
+            (folder / file_name).write_text(text)
+        (folder / "exports").write_text(f"{{ global: {'; '.join(exports)}; local: *; }};")
+        folders = (f"-iquote{each}" for each in (FOLDER, build.FOLDER))
+        own = build.object_of([*sorted(folder.glob("*.cc")), *sources], *folders)
+        # Its threads outlive a dlclose, so it is never unloaded.
+        linking = f"-Wl,--version-script={folder / 'exports'},-soname,{name},-z,defs,-z,nodelete"
+        return build.linked([own, *objects], "-pthread", "-ldl", linking)
 
 
 def _write_call(file: IO[bytes], contents: archive.Contents, call: Arrays) -> None:

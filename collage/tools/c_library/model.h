@@ -57,7 +57,8 @@ const char* MODEL_error(void);
 const collage_port* MODEL_inputs(int* count);
 const collage_port* MODEL_outputs(int* count);
 
-/* `weights` is the path of MODEL.weights. With 0 `threads`, a call uses as many as were measured. */
+/* `weights` is the path of MODEL.weights. With 0 `threads`, a call uses every core, or the --threads
+ * that the module was optimized with. */
 int MODEL_load(const char* weights, int threads, MODEL_model** model);
 /* After its contexts and streams. */
 void MODEL_free(MODEL_model* model);

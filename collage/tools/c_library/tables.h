@@ -3,6 +3,7 @@
 
 #include "abi.h"
 #include "model.h"
+#include "pool.h"
 
 namespace collage {
 
@@ -23,9 +24,15 @@ struct Feature {
 };
 
 // A part of the file of weights.
-struct Weight {
+struct Stored {
   int64_t offset, bytes;
   uint32_t checksum;
+};
+
+struct Weight {
+  int stored;
+  int64_t offset;         // in memory
+  const int64_t* recipe;  // null if it is stored as its kernels read it
 };
 
 struct Code {
@@ -46,10 +53,20 @@ struct Default {
   Span<int64_t> shape;
 };
 
+struct Services {
+  decltype(&collage_launch) launch;
+  decltype(&collage_take_scratch) take;
+  decltype(&collage_give_scratch) give;
+  char* (*message)();
+  int message_bytes;
+};
+
 struct Tables {
-  int64_t weight_bytes;
-  int threads;
+  void (*connect)(const Services&);
+  int64_t file_bytes, memory_bytes;
+  int threads;  // 0 for one on each core
   Span<collage_port> inputs, outputs;
+  Span<Stored> stored;
   Span<Weight> weights;
   Span<Default> defaults;
   Span<Level> levels;  // the best first

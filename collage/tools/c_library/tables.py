@@ -1,20 +1,19 @@
 """A module as the C++ tables of tables.h, and its weights as one file."""
 
-import zlib
 from collections.abc import Iterable
 from typing import IO, Any
-
-import numpy as np
 
 from collage.runtime.cpu.device import CpuDevice
 from collage.runtime.cpu.memory import ALIGNMENT
 from collage.runtime.format.archive import Branch, Contents
+from collage.runtime.module import usual_threads
 from collage.runtime.native.arrays import type_number
 from collage.runtime.native.table import Table
 from collage.runtime.packing import Weight
 from collage.runtime.program import BUILT_IN, BaseProgram, Program
 from collage.runtime.routing import Routing
 from collage.runtime.spec import TensorSpec
+from collage.tools.c_library.weights import Packed, WeightFile
 
 _AVX, _AVX512 = 0x6, 0xE6
 _FEATURES = {
@@ -38,7 +37,7 @@ _FEATURES = {
 
 
 def source(contents: Contents, weights: IO[bytes]) -> str:
-    """Writes the packed weights too."""
+    """Writes the weights too."""
     return _Writer(contents, weights).source()
 
 
@@ -54,7 +53,16 @@ def _item(*fields: object) -> str:
 class _Writer:
     def __init__(self, contents: Contents, weights: IO[bytes]) -> None:
         self._contents, self._file = contents, weights
-        self._numbered: dict[Weight, int] = {}
+        self._defaults = {
+            at: Weight(own, array.shape, array.dtype.name)
+            for at, spec in enumerate(contents.inputs)
+            if (own := contents.defaults.get(spec.name)) is not None
+            for array in [contents.weights[own]]
+        }
+        read = (weight for program in contents.every_program for weight in program.weights)
+        self._stored = WeightFile(contents.weights, [*self._defaults.values(), *read], weights)
+        self._numbered: dict[Packed, int] = {}
+        self._memory = 0
         self._weights: list[str] = []
         self._arrays: list[str] = []
 
@@ -62,21 +70,20 @@ class _Writer:
         contents = self._contents
         levels, pairs = list(map(self._level, contents.levels)), contents.kept
         defaults = [
-            _item(
-                at, self._weight(Weight(own, a.shape, a.dtype.name)), self._span("int64_t", a.shape)
-            )
-            for at, spec in enumerate(contents.inputs)
-            if (own := contents.defaults.get(spec.name)) is not None
-            for a in [contents.weights[own]]
+            _item(at, self._weight(weight), self._span("int64_t", weight.shape))
+            for at, weight in self._defaults.items()
         ]
         every = [spec for branch in contents.every_branch for spec in branch.program.inputs]
         inputs = [self._port(spec, every, pairs.values()) for spec in contents.inputs]
         outputs = [self._port(spec, [], pairs) for spec in contents.program.outputs]
         tables = _item(
+            "connect",
             self._file.tell(),
-            contents.threads,
+            self._memory,
+            usual_threads(contents) or 0,
             self._span("collage_port", inputs),
             self._span("collage_port", outputs),
+            self._span("Stored", (_item(*each) for each in self._stored.stored)),
             self._span("Weight", self._weights),
             self._span("Default", defaults),
             self._span("Level", levels),
@@ -86,7 +93,7 @@ class _Writer:
             for symbol in sorted(contents.objects)
         )
         lines = *kernels, *self._arrays, f"const Tables kTables{tables};"
-        return "\n".join(['#include "tables.h"', "namespace collage {", *lines, "}\n"])
+        return "\n".join(['#include "services.h"', "namespace collage {", *lines, "}\n"])
 
     def _level(self, needs: dict[str, Any]) -> str:
         routing = Routing(self._contents, needs)
@@ -117,15 +124,12 @@ class _Writer:
         return _item(_text(spec.name), _text(spec.describe()), shape, *kind)
 
     def _weight(self, weight: Weight) -> int:
-        if weight not in self._numbered:
-            array = weight.pack(self._contents.weights[weight.source])
-            data = np.ascontiguousarray(array, weight.dtype).reshape(-1).view(np.uint8).data
-            start, padding = self._file.tell(), bytes(-weight.nbytes % ALIGNMENT)
-            self._file.writelines([data, padding])
-            checksum = zlib.crc32(padding, zlib.crc32(data))
-            self._numbered[weight] = len(self._weights)
-            self._weights.append(_item(start, self._file.tell() - start, checksum))
-        return self._numbered[weight]
+        if (packed := self._stored.packed[weight]) not in self._numbered:
+            self._numbered[packed] = len(self._weights)
+            recipe = self._array("int64_t", packed.recipe)
+            self._weights.append(_item(packed.stored, self._memory, recipe))
+            self._memory += packed.bytes + -packed.bytes % ALIGNMENT
+        return self._numbered[packed]
 
     def _span(self, kind: str, items: Iterable[object]) -> str:
         listed = list(items)

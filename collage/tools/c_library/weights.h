@@ -10,12 +10,13 @@
 
 #include "call.h"
 #include "memory.h"
+#include "packing.h"
 #include "tables.h"
 
 namespace collage {
 
-// zlib's CRC-32, of whole words.
-inline uint32_t checksum(const char* data, int64_t bytes) {
+// zlib's CRC-32. It can go on from that of the bytes `before`.
+inline uint32_t checksum(const char* data, int64_t bytes, uint32_t before = 0) {
   static const struct Remainders {
     uint32_t of[8][256];
     Remainders() {
@@ -28,61 +29,88 @@ inline uint32_t checksum(const char* data, int64_t bytes) {
       }
     }
   } remainders;
-  uint32_t rest = ~0u;
-  for (int64_t at = 0; at < bytes; at += 8) {
+  uint32_t rest = ~before;
+  int64_t at = 0;
+  for (; at + 8 <= bytes; at += 8) {
     uint64_t word;
     std::memcpy(&word, data + at, 8);
     word ^= rest, rest = 0;
+#pragma GCC unroll 8
     for (int byte = 0; byte < 8; ++byte) rest ^= remainders.of[7 - byte][word >> 8 * byte & 255];
   }
+  for (; at < bytes; ++at) rest = rest >> 8 ^ remainders.of[0][(rest ^ data[at]) & 255];
   return ~rest;
 }
 
-// Its failures are `kFailed`. It takes one caller at a time.
+inline bool read_at(int file, char* into, int64_t bytes, int64_t offset) {
+  for (int64_t done = 0, count; done < bytes; done += count) {
+    if ((count = pread(file, into + done, bytes - done, offset + done)) <= 0) return false;
+  }
+  return true;
+}
+
+// Its failures are `kFailed`. Threads can share it.
 class Weights {
  public:
+  explicit Weights(const Tables& tables) : tables_(tables), loaded_(tables.weights.size), checked_(tables.stored.size) {}
   ~Weights() { close(file_); }
 
-  Status open(const char* path) {
-    path_ = path, file_ = ::open(path, O_RDONLY | O_CLOEXEC);
-    if (file_ < 0) return fail(kFailed, "Cannot read %s: %s.", path, std::strerror(errno));
-    if (lseek(file_, 0, SEEK_END) != kTables.weight_bytes) return damaged();
-    return memory_.fit(kTables.weight_bytes) ? kOk : no_memory();
+  Status open(const std::string& path) {
+    path_ = path, file_ = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    if (file_ < 0) return fail(kFailed, "Cannot read %s: %s.", path.c_str(), std::strerror(errno));
+    if (lseek(file_, 0, SEEK_END) != tables_.file_bytes) return damaged();
+    return memory_.fit(tables_.memory_bytes) ? kOk : no_memory();
   }
 
-  char* address(int number) const { return memory_.address() + kTables.weights[number].offset; }
+  char* address(int number) const { return memory_.address() + tables_.weights[number].offset; }
 
   Status load(int number) {
-    const Status status = loaded_[number] ? kOk : read(number, address(number));
+    Locked locked(lock_);
+    const Weight& weight = tables_.weights[number];
+    const Status status = loaded_[number] ? kOk : weight.recipe ? pack(weight, address(number)) : read(weight.stored, address(number));
     return loaded_[number] = !status, status;
   }
 
   // So that damage shows now, and not on some later call.
-  Status check_the_rest() const {
+  Status check_the_rest() {
+    Locked locked(lock_);
     Arena scratch;
-    for (int number = 0; number < kTables.weights.size; ++number) {
-      if (loaded_[number]) continue;
-      if (!scratch.fit(kTables.weights[number].bytes)) return no_memory();
+    for (int number = 0; number < tables_.stored.size; ++number) {
+      if (checked_[number]) continue;
+      if (!scratch.fit(tables_.stored[number].bytes)) return no_memory();
       if (Status status = read(number, scratch.address())) return status;
     }
     return kOk;
   }
 
  private:
-  Status read(int number, char* into) const {
-    const Weight& weight = kTables.weights[number];
-    for (int64_t done = 0, count; done < weight.bytes; done += count) {
-      if ((count = pread(file_, into + done, weight.bytes - done, weight.offset + done)) <= 0) return damaged();
+  Status read(int number, char* into) {
+    const auto [offset, bytes, known] = tables_.stored[number];
+    return (checked_[number] = read_at(file_, into, bytes, offset) && checksum(into, bytes) == known) ? kOk : damaged();
+  }
+
+  Status pack(const Weight& weight, char* into) {
+    Arena sides[2];
+    char* from = sides[0].fit(tables_.stored[weight.stored].bytes);
+    if (Status status = from ? read(weight.stored, from) : no_memory()) return status;
+    Reader in{weight.recipe};
+    for (int64_t step = 1, steps = in.number(); step <= steps; ++step) {
+      const int64_t kind = in.number(), bytes = in.number();
+      char* to = step == steps ? into : sides[step % 2].fit(bytes);
+      if (!to) return no_memory();
+      packing::kSteps[kind](in, std::exchange(from, to), to, bytes);
     }
-    return checksum(into, weight.bytes) == weight.checksum ? kOk : damaged();
+    return kOk;
   }
 
   Status damaged() const { return fail(kFailed, "%s is damaged, or is for another library. Copy the two together.", path_.c_str()); }
 
+  const Tables& tables_;
   std::string path_;
   int file_ = -1;
   Arena memory_;  // a page that is never touched costs nothing
-  std::vector<bool> loaded_ = std::vector<bool>(kTables.weights.size);
+  std::vector<char> loaded_, checked_;
+  pthread_mutex_t lock_ = PTHREAD_MUTEX_INITIALIZER;
 };
 
 }  // namespace collage

@@ -1,0 +1,31 @@
+// All that the kernels ask of TVM's runtime. It is part of what tables.py writes.
+#pragma once
+
+#include <cstdio>
+
+#include "tables.h"
+
+extern "C" {
+decltype(&collage_launch) __TVMBackendParallelLaunch;
+decltype(&collage_take_scratch) __TVMBackendAllocWorkspace;
+decltype(&collage_give_scratch) __TVMBackendFreeWorkspace;
+}
+
+namespace collage {
+
+static Services services;
+
+static void connect(const Services& given) {
+  services = given;
+  __TVMBackendParallelLaunch = given.launch, __TVMBackendAllocWorkspace = given.take, __TVMBackendFreeWorkspace = given.give;
+}
+
+extern "C" void TVMFFIErrorSetRaisedFromCStrParts(const char*, const char** parts, int32_t count) {
+  for (int at = 0, used = 0; at < count && used < services.message_bytes; ++at) {
+    used += std::snprintf(services.message() + used, services.message_bytes - used, "%s", parts[at] ? parts[at] : "");
+  }
+}
+
+extern "C" void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* text) { TVMFFIErrorSetRaisedFromCStrParts(kind, &text, 1); }
+
+}  // namespace collage
