@@ -126,7 +126,9 @@ def test_the_verdict_on_a_quantized_model_does_not_depend_on_the_seed(tmp_path):
         assert report["tolerance"]["groups_rtol"] == 1e-4
 
 
-def test_a_model_that_amplifies_rounding_is_allowed_its_measured_spread_unless_told():
+def test_a_model_that_amplifies_rounding_is_allowed_its_measured_spread_unless_told(
+    own_kernels_are_right,
+):
     text = """g (float[8,2048] x) => (float[8,64] y, float[8,64] m) {
         m = MatMul(x, w)  fast = Mul(m, gain)  y = Sin(fast) }"""
     model = parse(text, w=normal(2048, 64), gain=np.float32(8))
@@ -136,3 +138,5 @@ def test_a_model_that_amplifies_rounding_is_allowed_its_measured_spread_unless_t
     assert report["tolerance"]["groups_rtol"] == 1e-4
     with pytest.raises(collage.CollageError, match="relative error"):
         collage.optimize(model, rtol=1e-4, **options)
+    assert all("least accurate group of a module" in why for _, _, why in own_kernels_are_right)
+    own_kernels_are_right.clear()

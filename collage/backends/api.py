@@ -217,6 +217,11 @@ class TirKernel:
     build: Callable[[], Any]
     aligned: bool = True
     """Whether it needs its arguments on 64-byte boundaries, as TVM's schedules assume."""
+    count: Callable[[], Any] | None = None
+    """If its group finds a size: builds a function that is called first, and returns that size.
+
+    It takes the other symbols and the arguments. The kernel then takes that symbol as well.
+    """
 
 
 @dataclass(frozen=True)

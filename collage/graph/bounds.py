@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from collage.graph.intervals import ANYTHING, Interval, clipped, hull, numbers_of, of_size
-from collage.graph.model import Model, reads
+from collage.graph.model import Model, captures
 from collage.graph.operators import Trait, copied, has, record
 from collage.graph.site import Site
 from collage.runtime.spec import NATIVE_DTYPES
@@ -35,7 +35,7 @@ class Intervals:
         for node in model.nodes:
             for position, name in enumerate(node.output):
                 if name:
-                    self._known[name] = found = self._result(node, position)
+                    self._known[name] = found = self.given(node, position, self.arriving(node))
                     if finite and self._take_as_finite(name):
                         self.escapes[name] = found
 
@@ -68,17 +68,20 @@ class Intervals:
         low, high = (pick.reduce(array, None).item() for pick in (np.minimum, np.maximum))
         return ANYTHING if math.isnan(low) else Interval(low + 0, high + 0)
 
-    def _result(self, node: onnx.NodeProto, position: int) -> Interval:
+    def given(self, node: onnx.NodeProto, position: int, arriving: list[Interval]) -> Interval:
+        """Of one of a node's outputs, from those of the inputs that it has."""
         dtype = self._model.spec(node.output[position]).dtype
         whole = numbers_of(dtype)
-        if dtype == "bool" or dtype not in NATIVE_DTYPES:
+        if dtype not in NATIVE_DTYPES:
             return whole
-        found = self._exact(node, position)
+        found = self._exact(node, position, arriving)
+        if dtype == "bool":
+            return found if found and found.within(whole) and not found.nan else whole
         if "float" not in dtype:
             if found is None or found.nan or not found.within(whole):
                 return replace(whole, wraps=has(node, Trait.MAY_WRAP) or found is not None)
             return Interval(int(found.low), int(found.high))
-        finite = all(self[name].finite for name in reads(node))
+        finite = all(each.finite for each in (*arriving, *map(self.__getitem__, captures(node))))
         if found is None:
             return whole if finite and has(node, Trait.STAYS_FINITE | Trait.PRODUCT) else ANYTHING
         if finite and not has(node, Trait.MAY_BE_INFINITE):
@@ -87,9 +90,12 @@ class Intervals:
             low, high = np.array([found.low, found.high], float).astype(dtype).tolist()
         return Interval(low, high, found.nan)
 
-    def _exact(self, node: onnx.NodeProto, position: int) -> Interval | None:
+    def _exact(
+        self, node: onnx.NodeProto, position: int, arriving: list[Interval]
+    ) -> Interval | None:
         """Of the result before it is fitted to its type."""
+        own = dict(zip(filter(None, node.input), arriving, strict=True))
         if (rule := record(node).bounds) is None:
-            return hull(self[name] for name in copied(node)) if copied(node) else None
-        found = rule(Site(node, self._model), self.arriving(node))
+            return hull(own[name] for name in copied(node)) if copied(node) else None
+        found = rule(Site(node, self._model), arriving)
         return found[position] if isinstance(found, list) else None if position else found

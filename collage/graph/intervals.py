@@ -146,3 +146,17 @@ def bits(*operands: Interval) -> Interval:
 def masked(*operands: Interval) -> Interval:
     masks = [x.high for x in operands if x.low >= 0]
     return Interval(0, min(masks)) if masks else bits(*operands)
+
+
+def truth(x: Interval) -> Interval:
+    return Interval(int(x.low > 0 or x.high < 0), int(x.nan or x.magnitude > 0))
+
+
+def compared(test: Callable[..., bool], a: Interval, b: Interval) -> Interval:
+    """Floats that are computed may be off by their rounding, so only those of a mask decide it."""
+    exact = (isinstance(x.low, int) or x.low == x.high for x in (a, b))
+    if not (a.finite and b.finite and all(exact)):
+        return Interval(0, 1)
+    gaps = [a.low - b.high, a.high - b.low]
+    outcomes = {int(test(gap, 0)) for gap in (*gaps, *[0] * (gaps[0] <= 0 <= gaps[1]))}
+    return Interval(min(outcomes), max(outcomes))

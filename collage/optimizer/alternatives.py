@@ -29,7 +29,6 @@ from collage.runtime.timing import turn_seconds
 from collage.settings.options import ALL, Options
 from collage.workers.progress import Progress
 
-_WORTH_USING = 1.02  # times the speed
 _WORTH_PLACING = 0.03  # of the time
 _MOST_CALLS, _ROUNDS = 4, 9
 _INTERRUPTED = "the search was interrupted"
@@ -81,7 +80,11 @@ def fastest(job: Job, start: Start, options: Options, progress: Progress) -> Cho
         try:
             job = rewritten(best.job, rule, options)
             _check_pins(best.job.model, job.model, options)
-            if mode != "on" and (share := _saved_share(best, job.model)) < _WORTH_PLACING:
+            if (
+                mode != "on"
+                and rule.worth > 1
+                and (share := _saved_share(best, job.model)) < _WORTH_PLACING
+            ):
                 raise NotImplementedError(f"it could save only {max(share, 0):.1%} of the time")
             progress.say(f"With the rewrite {name}")
             _check_answers(job, original)
@@ -94,7 +97,7 @@ def fastest(job: Job, start: Start, options: Options, progress: Progress) -> Cho
             considered.append(Considered(name, reason=_INTERRUPTED))
             interrupted = True
         else:
-            used = mode == "on" or speedup >= _WORTH_USING
+            used = mode == "on" or speedup >= rule.worth
             considered.append(
                 Considered(name, used, speedup, None if used else "which is too little", True)
             )
@@ -169,6 +172,8 @@ def _speedup(built: Built, over: Built, original: Run) -> float:
             raise NotImplementedError(f"in its race, a module had {fault}")
         else:
             times.append((old.ms, new.ms))
+    if all(old == new for old, new in times):
+        raise NotImplementedError("its guard refuses the calls that it was raced on")
     if real:
         return sum(old for old, _ in times) / sum(new for _, new in times)
     return statistics.geometric_mean(old / new for old, new in times)

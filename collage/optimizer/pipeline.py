@@ -189,7 +189,7 @@ class Run:
             if original
             else Checks(graph.model, reference, job.samples, tolerance, target.threads, lenient)
         )
-        self._racer = Racer(builder, maker, runner, self.checks)
+        self._racer = Racer(builder, maker, runner, self.checks, job.points)
         rejections: dict[str, str] = {}
         stored = [
             StoredCosts(cache, lowering, cold, point, sample, tolerance)

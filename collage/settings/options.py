@@ -21,6 +21,7 @@ from collage.settings.declaration import (
     option,
     path,
 )
+from collage.settings.reads import Read
 from collage.settings.values import WrongValueError
 
 ALL = "all"
@@ -81,6 +82,10 @@ def _levels(value: object) -> str:
     if not (words := re.findall(r"[^,\s]+", ",".join(map(values.name, values.many(value))))):
         raise WrongValueError(value, "one or more levels, such as x86-64-v3,x86-64-v4")
     return ",".join(dict.fromkeys(words))
+
+
+def _reads(value: object) -> tuple[str, ...]:
+    return tuple(str(Read.parse(each)) for each in values.many(value))
 
 
 def _rewrites(value: object) -> str:
@@ -148,6 +153,12 @@ class Options:
         {},
         _pairs("OUTPUT=INPUT", str, dict[str, str]),
         "what a stream keeps between calls (default: present*=past*)",
+        per_model=True,
+    )
+    read: tuple[str, ...] = option(
+        (),
+        Kind("OUTPUT[...]", _reads, list[str], many=True),
+        "all that the program reads of an output, such as 'hidden[mask]'; the rest is zero",
         per_model=True,
     )
     seed: int = option(0, WHOLE, "for generated data and the search (default: 0)")

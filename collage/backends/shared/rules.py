@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from collage.backends.api import Argument, Bounds, FusionRule
+from collage.backends.api import Argument, Bounds, FusionRule, Match
 from collage.backends.shared.expressions import ELEMENTWISE
-from collage.graph.graph import op_name
+from collage.graph.graph import Graph, op_name
 from collage.graph.group import Group
+from collage.graph.operators import operator
 
 LOSES_NAN = "it does not keep NaN and infinity as they are, and the model can make them here"
 _FREE = ELEMENTWISE | {"relax.reshape"}
@@ -30,6 +31,15 @@ def makes_nan(group: Group) -> bool:
         for node in group.nodes
         for name in node.inputs
     )
+
+
+def nodes_of(kind: str, pattern: str) -> Callable[[Graph], list[Match]]:
+    """Finds each node of one operator, by itself."""
+    return lambda graph: [
+        Match(Group(graph, (node.index,)), pattern)
+        for node in graph.nodes
+        if operator(node.source) == kind
+    ]
 
 
 def among(operators: Iterable[str]) -> Callable[[Any], bool]:

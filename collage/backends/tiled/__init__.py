@@ -32,4 +32,5 @@ class Tiled(Backend):
         return list(dict.fromkeys(value for value in values if isinstance(value, Family)))
 
     def lower(self, match: Match, variant: Variant, target: Target) -> Kernel:
-        return TirKernel(variant.settings.arguments, variant.settings.build, aligned=False)
+        recipe = variant.settings
+        return TirKernel(recipe.arguments, recipe.build, aligned=False, count=recipe.count)

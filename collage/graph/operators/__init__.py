@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from collage.graph.dependence import Along
 from collage.graph.intervals import Interval
 from collage.graph.model import attributes
 from collage.graph.relax import Expr, Import
@@ -48,6 +49,8 @@ class Trait(enum.Flag):
 
     MOVES = enum.auto()  # its settings alone say where each element goes
     KEEPS_ALL = enum.auto()  # every element of its first input is in its result
+    RESHAPES = enum.auto()  # and in the same order
+    SPREADS = enum.auto()  # its last input is its result's shape, over which it repeats
     SELECTS = enum.auto()  # it copies, but an engine may do so by arithmetic
 
     STAYS_FINITE = enum.auto()  # if its inputs are finite, even where it has no `bounds`
@@ -100,6 +103,9 @@ class Operator:
     """The same in NumPy, rounded as the reference does, for sizes that are worked out in floats."""
     work: Callable[[Site, Size], Size] | None = None
     """Roughly its arithmetic, given the count of its results, which is the default."""
+
+    along: Callable[[Site], Along] | None = None
+    """Which elements of its results depend on which of its inputs'. See `graph.dependence`."""
 
     bounds: Callable[[Site, list[Interval]], Interval | list[Interval | None] | None] | None = None
     """Of its first output or of each, from those of the inputs that it has."""

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from collage.graph import dependence
 from collage.graph.operators import Operator, Shape, fused
 from collage.graph.operators.products import product_work
 from collage.graph.relax import Expr, Import, const, counting, op
@@ -89,6 +90,7 @@ OPERATORS = [
         "com.microsoft.MatMulNBits",
         types=_types,
         work=product_work,
+        along=dependence.by_rows,
         relax=_product_in_blocks,
         any_size=lambda site: site.setting("K") == site.shape()[-1],
     ),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from collage.graph import intervals
+from collage.graph import dependence, intervals
 from collage.graph.intervals import Interval, hull, numbers_of, rising
 from collage.graph.operators import Limits, Operator, Requirement, Trait
 from collage.graph.relax import Expr, Import, cast, filled, op
@@ -30,7 +30,8 @@ def elementwise(
     if between:
         facets["bounds"] = lambda site, x: between(*x)
     traits |= Trait.ELEMENTWISE | Trait.ALL_DATA
-    return Operator(names, traits, requires=_same_sizes, any_size=any_size, **facets)
+    facets |= {"requires": _same_sizes, "along": dependence.broadcasting}
+    return Operator(names, traits, any_size=any_size, **facets)
 
 
 def _same_sizes(site: Site) -> Iterator[Requirement]:
@@ -203,8 +204,12 @@ def _cast(site: Import) -> Expr | None:
 
 
 def _cast_bounds(site: Site, x: list[Interval]) -> Interval:
-    cuts = "float" in site.dtype() and "float" not in site.result_dtype
-    return rising(np.trunc)(intervals.product(x[0], _SLOP)) if cuts else x[0]
+    if site.result_dtype == "bool":
+        return intervals.truth(x[0])
+    if "float" not in site.dtype() or "float" in site.result_dtype:
+        return x[0]
+    exact = x[0].low == x[0].high and x[0].low in (0, 1)  # as a mask is
+    return x[0] if exact else rising(np.trunc)(intervals.product(x[0], _SLOP))
 
 
 def _cast_domain(site: Site, x: list[Interval]) -> Limits:
@@ -215,6 +220,8 @@ def _cast_domain(site: Site, x: list[Interval]) -> Limits:
 
 
 def _where_bounds(site: Site, x: list[Interval]) -> Interval:
+    if x[0].low == x[0].high:
+        return x[1] if x[0].low else x[2]
     test = site.model.producer(site.input(0))
     replaces_nan = test and test.op_type == "IsNaN" and test.input[0] == site.input(2)
     return hull([x[1], replace(x[2], nan=False) if replaces_nan else x[2]])
@@ -287,10 +294,16 @@ OPERATORS = [
         domain=lambda site, x: {1: None, 2: None},
         relax=_clip,
     ),
-    *(elementwise(name, on_sizes=test) for name, test in _COMPARISONS.items()),
+    *(
+        elementwise(name, between=functools.partial(intervals.compared, test), on_sizes=test)
+        for name, test in _COMPARISONS.items()
+    ),
     elementwise("IsNaN", Trait.FINDS_NAN),
     elementwise("IsInf", Trait.FINDS_NAN, relax=_is_infinite),
-    elementwise("And Not Or Xor"),
+    elementwise("And", between=functools.partial(intervals.extreme, min)),
+    elementwise("Or", between=functools.partial(intervals.extreme, max)),
+    elementwise("Not", between=lambda x: Interval(1 - x.high, 1 - x.low)),
+    elementwise("Xor"),
     elementwise("BitwiseAnd", between=intervals.masked),
     elementwise("BitwiseOr BitwiseXor", between=intervals.bits),
     elementwise("BitwiseNot", Trait.MAY_WRAP),

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from onnx import numpy_helper
 
+from collage.graph import dependence
 from collage.graph.intervals import ANYTHING, Interval, hull
 from collage.graph.operators import Operator, Shape, Trait
 from collage.graph.operators.reductions import axis_sizes
@@ -79,7 +80,8 @@ OPERATORS = [
     ),
     Operator(
         "ConstantOfShape",
-        Trait.MAY_BE_INFINITE,
+        Trait.MAY_BE_INFINITE | Trait.SPREADS,
+        along=lambda site: dependence.broadcasting(site, 0),
         settings=(0,),
         shape=lambda site: site.numbers(0),
         bounds=_filler_bounds,

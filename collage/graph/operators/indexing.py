@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from collage.graph import dependence
 from collage.graph.intervals import Interval
 from collage.graph.operators import Limits, Operator, Trait
 from collage.graph.relax import Expr, Import, cast, const, filled, op
@@ -50,6 +51,13 @@ def _reduction(site: Import) -> str:
 
 def _gather(site: Import) -> Expr:
     return op.take(site.operands[0], site.operands[1], _axis(site), mode="wrap")
+
+
+def _gathered(site: Site) -> dependence.Along:
+    rank, own = len(site.shape()), len(site.shape(1))
+    axis = site.setting("axis", 0) % rank
+    before, after = ([(at, None) for at in part] for part in (range(axis), range(axis + 1, rank)))
+    return dict(enumerate([*before, *((None, at) for at in range(own)), *after]))
 
 
 def _always_inside(site: Site) -> bool:
@@ -142,7 +150,14 @@ def _scattering(name: str, **facets: Any) -> Operator:
 
 
 OPERATORS = [
-    _gathering("Gather", Trait.MOVES, table=_along_axis, relax=_gather, any_size=_always_inside),
+    _gathering(
+        "Gather",
+        Trait.MOVES,
+        table=_along_axis,
+        along=_gathered,
+        relax=_gather,
+        any_size=_always_inside,
+    ),
     _gathering("GatherElements", table=_along_axis, relax=_gather_elements),
     _gathering("GatherND", table=_by_coordinates, relax=_gather_points),
     _scattering("Scatter", table=_along_axis, relax=_scatter_elements),

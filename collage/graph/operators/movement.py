@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from collage.graph import dependence
 from collage.graph.intervals import Interval, hull
 from collage.graph.operators import Operator, Requirement, Shape, Trait
 from collage.graph.operators.elementwise import broadcast
@@ -147,6 +148,29 @@ def _slice(site: Import) -> Expr:
     return op.strided_slice(result, *map(list, zip(*fixed, strict=True))) if fixed else result
 
 
+def one_row(site: Site) -> tuple[int, int]:
+    """The axis and the index, if the node takes one of several rows. It may count from the end."""
+    shape = site.shape()
+    if site.node.op_type == "Gather":
+        axis, indices = site.setting("axis", 0) % len(shape), site.numbers(1)
+    else:
+        site.require(site.node.op_type == "Slice")
+        changed = [axis for axis, size in enumerate(shape) if size != site.result_shape[axis]]
+        site.require(len(changed) == 1 and site.result_shape[changed[0]] == 1)
+        axis, taken = changed[0], _slices(site)
+        site.require(all(at == axis or (own and own[::2] == (0, 1)) for at, own in taken.items()))
+        indices = (taken[axis] or ())[:1]
+    site.require(len(indices) == 1 and shape[axis] != 1)
+    index = indices[0] - shape[axis] if isinstance(indices[0], Dim) else indices[0]
+    site.require(isinstance(index, int) and surely(max(index + 1, -index), shape[axis]))
+    return axis, index
+
+
+def _transposed(site: Site) -> dependence.Along:
+    rank = len(site.shape())
+    return {at: [axis] for at, axis in enumerate(site.setting("perm") or range(rank)[::-1])}
+
+
 def _pads(site: Site) -> list[tuple[int, Any, Any]]:
     """Each axis that is padded, with how much before and after."""
     pads, rank = site.numbers(1, "pads"), len(site.shape())
@@ -262,20 +286,22 @@ _REARRANGES = Trait.MOVES | Trait.KEEPS_ALL
 _moving = functools.partial(Operator, copies=slice(1), any_size=True)
 _reshaping = functools.partial(
     Operator,
-    traits=_REARRANGES,
+    traits=_REARRANGES | Trait.RESHAPES,
     copies=slice(1),
     relax=lambda site: op.reshape(site.operands[0], site.result_shape),
     any_size=lambda site: math.prod(site.shape()) == math.prod(site.result_shape),
 )
 
 OPERATORS = [
-    _moving("Identity Transpose", _REARRANGES),
+    _moving("Identity", _REARRANGES, along=dependence.broadcasting),
+    _moving("Transpose", _REARRANGES, along=_transposed),
     _reshaping("Reshape", settings=(1,), shape=_reshaped, requires=_same_count),
     _reshaping("Flatten", shape=_flattened),
     _reshaping("Squeeze Unsqueeze", settings=(1,)),
     _moving(
         "Expand",
-        _REARRANGES,
+        _REARRANGES | Trait.SPREADS,
+        along=lambda site: dependence.broadcasting(site, 1),
         settings=(1,),
         shape=_expanded,
         requires=lambda site: broadcast([site.shape(), site.numbers(1)]),
@@ -287,6 +313,7 @@ OPERATORS = [
         Trait.MOVES | Trait.ALL_DATA,
         copies=slice(None),
         shape=_concatenated,
+        along=dependence.one_axis(0, every_input=True),
         requires=_side_by_side,
         relax=_concatenate,
     ),
@@ -294,11 +321,17 @@ OPERATORS = [
         "Split",
         Trait.MOVES,
         settings=(1,),
+        along=dependence.one_axis(0),
         relax=_split,
         any_size=lambda site: isinstance(site.shape()[site.setting("axis", 0)], int),
     ),
     _moving(
-        "Slice", Trait.MOVES | Trait.SATURATES, settings=(1, 2, 3, 4), shape=_sliced, relax=_slice
+        "Slice",
+        Trait.MOVES | Trait.SATURATES,
+        settings=(1, 2, 3, 4),
+        shape=_sliced,
+        along=dependence.except_for(_slices),
+        relax=_slice,
     ),
     _moving(
         "Pad",
@@ -306,12 +339,19 @@ OPERATORS = [
         settings=(1, 3),
         copies=slice(0, 3, 2),
         shape=_padded,
+        along=dependence.except_for(lambda site: (axis for axis, *_ in _pads(site))),
         bounds=_with_filler,
         relax=_pad,
     ),
     _moving("Trilu", Trait.SELECTS, bounds=_with_filler),
-    _moving("DepthToSpace", shape=_in_blocks, relax=_blocks),
-    _moving("SpaceToDepth", shape=_in_blocks, requires=_whole_blocks, relax=_blocks),
+    _moving("DepthToSpace", shape=_in_blocks, along=dependence.by_batch, relax=_blocks),
+    _moving(
+        "SpaceToDepth",
+        shape=_in_blocks,
+        along=dependence.by_batch,
+        requires=_whole_blocks,
+        relax=_blocks,
+    ),
     _moving("Compress ReverseSequence", any_size=False),
     Operator("CenterCropPad", settings=(1,)),
     Operator("Col2Im", settings=(1, 2)),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from collage.graph import dependence
 from collage.graph.intervals import Interval
 from collage.graph.operators import Operator, Shape, Trait, fused
 from collage.graph.operators.windows import fixed_channels, fixed_weights
@@ -53,6 +54,22 @@ def _softmax(site: Import) -> Expr | None:
         return op.nn.softmax(site.operands[0], axis)
     rows = op.reshape(site.operands[0], (math.prod(shape[:axis]), math.prod(shape[axis:])))
     return op.reshape(op.nn.softmax(rows, 1), shape)
+
+
+def _beside_softmax(site: Site) -> dependence.Along:
+    return (dependence.from_axis(1) if site.opset < 13 else dependence.one_axis(-1))(site)
+
+
+def _by_rows(site: Site) -> dependence.Along:
+    """A scale or a shift may have the axes before the rows too."""
+    every = dependence.broadcasting(site)
+    return {axis: every[axis] for axis in dependence.from_axis(-1)(site)}
+
+
+def _by_channel(site: Site) -> dependence.Along:
+    site.require(not site.setting("training_mode") and not site.wants(1))
+    site.require(site.setting("spatial", 1))
+    return dependence.except_for(lambda site: [1])(site)
 
 
 def _inverse_deviation(site: Import, centred: Expr, axes: Sequence[int]) -> Expr:
@@ -170,21 +187,37 @@ def _embed(r: Rewrite) -> list[str]:
 _TRAITS = Trait.NORMALIZES | Trait.STAYS_FINITE
 
 OPERATORS = [
-    Operator("BatchNormalization", _TRAITS, relax=_batch_normalization, any_size=fixed_channels),
-    Operator("InstanceNormalization", _TRAITS, any_size=fixed_weights),
+    Operator(
+        "BatchNormalization",
+        _TRAITS,
+        along=_by_channel,
+        relax=_batch_normalization,
+        any_size=fixed_channels,
+    ),
+    Operator("InstanceNormalization", _TRAITS, along=dependence.by_batch, any_size=fixed_weights),
     Operator(
         "GroupNormalization",
         _TRAITS | Trait.BY_SQUARES,
         types=_like_input,
+        along=dependence.by_batch,
         relax=_group_normalization,
         any_size=fixed_weights,
     ),
-    Operator("LayerNormalization", _TRAITS, relax=_layer_normalization, any_size=_fixed_rows),
-    Operator("RMSNormalization", _TRAITS, relax=_rms_normalization, any_size=_fixed_rows),
+    Operator(
+        "LayerNormalization",
+        _TRAITS,
+        along=_by_rows,
+        relax=_layer_normalization,
+        any_size=_fixed_rows,
+    ),
+    Operator(
+        "RMSNormalization", _TRAITS, along=_by_rows, relax=_rms_normalization, any_size=_fixed_rows
+    ),
     Operator(
         "SimplifiedLayerNormalization",
         _TRAITS,
         types=_like_input,
+        along=_by_rows,
         relax=_simplified,
         any_size=_fixed_rows,
     ),
@@ -193,17 +226,18 @@ OPERATORS = [
         Trait.NORMALIZES | Trait.BY_SQUARES,
         relax=_mean_variance_normalization,
     ),
-    Operator("LpNormalization", Trait.NORMALIZES),
-    Operator("LRN", Trait.ERRATIC, any_size=True),
+    Operator("LpNormalization", Trait.NORMALIZES, along=dependence.one_axis(-1)),
+    Operator("LRN", Trait.ERRATIC, along=dependence.by_batch, any_size=True),
     Operator(
         "Softmax",
         Trait.ENDS_MASK,
         logits=0,
         bounds=lambda site, x: Interval(0, 1, not x[0].finite),
+        along=_beside_softmax,
         relax=_softmax,
         any_size=True,
     ),
-    Operator("LogSoftmax", Trait.STAYS_FINITE, any_size=True),
+    Operator("LogSoftmax", Trait.STAYS_FINITE, along=_beside_softmax, any_size=True),
     fused("com.microsoft.EmbedLayerNormalization", _embed),
     fused("com.microsoft.SkipLayerNormalization", functools.partial(_skip, simplified=False)),
     fused(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from collage.graph import dependence
 from collage.graph.intervals import Interval, product
 from collage.graph.operators import Operator, Requirement, Trait, fused
 from collage.graph.operators.activations import activated
@@ -34,6 +35,17 @@ def _requires(site: Site) -> Iterator[Requirement]:
 def _bounds(site: Site, x: list[Interval]) -> Interval | None:
     terms = Interval(0, axis_sizes(site)[-1].high)
     return None if "float" in site.dtype() else product(product(*x), terms)
+
+
+def _matmul_along(site: Site) -> dependence.Along:
+    site.require(min(len(site.shape(at)) for at in (0, 1)) > 1)
+    *batch, (rows, _), _ = dependence.broadcasting(site).values()
+    return dict(enumerate([*batch, (rows, None)]))
+
+
+def _gemm_along(site: Site) -> dependence.Along:
+    added = 0 if site.input(2) and len(site.shape(2)) == 2 else None
+    return {0: (site.setting("transA", 0), None, added)}
 
 
 def _matmul(site: Import) -> Expr | None:
@@ -85,8 +97,8 @@ _MATRICES: dict[str, Any] = {"weights": 1, "requires": _requires, "work": produc
 _MATRICES["any_size"] = lambda site: len(set(next(_requires(site))[1:])) == 1
 
 OPERATORS = [
-    Operator("MatMul", _PRODUCT, bounds=_bounds, relax=_matmul, **_MATRICES),
-    Operator("Gemm", _PRODUCT | Trait.MAY_WRAP, relax=_gemm, **_MATRICES),
+    Operator("MatMul", _PRODUCT, along=_matmul_along, bounds=_bounds, relax=_matmul, **_MATRICES),
+    Operator("Gemm", _PRODUCT | Trait.MAY_WRAP, along=_gemm_along, relax=_gemm, **_MATRICES),
     Operator("Einsum", _PRODUCT | Trait.MAY_WRAP),
     Operator("GRU LSTM RNN", Trait.RECURRENT, work=_recurrent_work),
     fused("com.microsoft.FusedGemm", _fused_gemm),

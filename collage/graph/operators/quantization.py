@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from collage.graph import dependence
 from collage.graph.operators import Operator, Trait
 from collage.graph.operators.products import depth, product_work
 from collage.graph.operators.windows import convolution, convolved, fixed_weights
 from collage.graph.relax import Expr, Import, const, op
+from collage.graph.site import Site
 
 
 def _dynamic(site: Import) -> Expr:
@@ -106,9 +108,24 @@ def _linear_average(site: Import) -> Expr:
     return _in_floats(lambda x: op.mean(x, axes, keepdims=True), 1, site)
 
 
+def _beside_scales(site: Site) -> dependence.Along:
+    site.require(not site.setting("block_size"))
+    several = math.prod(site.shape(1)) != 1
+    return dependence.except_for(lambda site: [site.setting("axis", 1)] * several)(site)
+
+
+def _by_rows(site: Site) -> dependence.Along:
+    """Unless its second operand is a batch, or a scale or a zero point is by rows."""
+    own = range(1, 3) if site.node.op_type != "MatMulInteger" else [2]
+    site.require(all(math.prod(site.shape(at)) == 1 for at in own if site.input(at)))
+    site.require(len(site.shape(1 if site.node.op_type == "MatMulInteger" else 3)) == 2)
+    site.require(site.node.op_type != "QGemm" or not site.input(6) or len(site.shape(6)) < 2)
+    return dependence.by_rows(site)
+
+
 def _product(names: str, traits: Trait, weights: int, **facets: Any) -> Operator:
     facets["any_size"] = lambda site: isinstance(depth(site), int) and fixed_weights(site)
-    return Operator(names, traits, weights=weights, work=product_work, **facets)
+    return Operator(names, traits, weights=weights, work=product_work, along=_by_rows, **facets)
 
 
 def _linear(name: str, relax: Callable[[Import], Expr]) -> Operator:
@@ -116,11 +133,16 @@ def _linear(name: str, relax: Callable[[Import], Expr]) -> Operator:
 
 
 OPERATORS = [
-    Operator("QuantizeLinear", Trait.QUANTIZES | Trait.PAIRED, any_size=True),
+    Operator("QuantizeLinear", Trait.QUANTIZES | Trait.PAIRED, along=_beside_scales, any_size=True),
     Operator(
-        "DequantizeLinear", Trait.PAIRED | Trait.STAYS_FINITE | Trait.KEEPS_HALF, any_size=True
+        "DequantizeLinear",
+        Trait.PAIRED | Trait.STAYS_FINITE | Trait.KEEPS_HALF,
+        along=_beside_scales,
+        any_size=True,
     ),
-    Operator("DynamicQuantizeLinear", Trait.QUANTIZES, relax=_dynamic, any_size=True),
+    Operator(
+        "DynamicQuantizeLinear", Trait.QUANTIZES | Trait.STAYS_FINITE, relax=_dynamic, any_size=True
+    ),
     convolution("ConvInteger", Trait.NONE, 1, relax=lambda site: _convolution(site, 1, 2, 3)),
     convolution("QLinearConv", Trait.QUANTIZES, 3, relax=_linear_convolution),
     _product("MatMulInteger", Trait.NONE, 1),

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from collage.graph import dependence
 from collage.graph.intervals import Interval, numbers_of, of_size, product
 from collage.graph.operators import Limits, Operator, Trait
 from collage.graph.operators.elementwise import floats_only
@@ -22,13 +23,18 @@ Over = Callable[..., Expr]
 _EXACT_SUM = 2**52  # ONNX Runtime adds integers up as doubles
 
 
+def _axes(site: Site) -> list[int]:
+    rank = len(site.shape())
+    every = () if site.setting("noop_with_empty_axes") else range(rank)
+    return sorted({axis % rank for axis in site.numbers(1, "axes") or every})
+
+
 def _reduce(form: Callable[[Over, Expr], Expr], empty: float, floats: bool, site: Import) -> Expr:
     """`empty` is its value for no terms. With `floats`, integers are converted first."""
-    own, rank = site.dtype(), len(site.shape())
+    own = site.dtype()
     if 0 in site.shape():
         return filled(site.result_shape, _nearest(empty, own), own)
-    every = () if site.setting("noop_with_empty_axes") else range(rank)
-    axes = sorted({axis % rank for axis in site.numbers(1, "axes") or every})
+    axes = _axes(site)
 
     def over(reduction: Over, x: Expr, keep: bool = False) -> Expr:
         return reduction(x, axes, keep or bool(site.setting("keepdims", 1))) if axes else x
@@ -114,6 +120,7 @@ def _reduction(
 ) -> Operator:
     domain = _sum_domain if Trait.SUM in traits else None if Trait.PICKS in traits else floats_only
     facets = {"any_size": never_empty if Trait.PICKS in traits else True, "domain": domain} | facets
+    facets["along"] = dependence.except_for(_axes)
     relax = functools.partial(_reduce, form, empty, floats)
     return Operator(f"Reduce{name}", traits | Trait.REDUCES, settings=(1,), relax=relax, **facets)
 
@@ -145,11 +152,24 @@ OPERATORS = [
     _reduction("LogSumExp", _log_sum_exp, _WRAPS, -np.inf, True, any_size=never_empty),
     _reduction("Max", lambda over, x: over(op.max, x), _PICKS, -np.inf, bounds=among_terms),
     _reduction("Min", lambda over, x: over(op.min, x), _PICKS, np.inf, bounds=among_terms),
-    Operator("ArgMax ArgMin", _PICKS, bounds=_place, any_size=never_empty),
+    Operator(
+        "ArgMax ArgMin", _PICKS, along=dependence.one_axis(0), bounds=_place, any_size=never_empty
+    ),
     Operator("Hardmax", _PICKS | Trait.STEP),
     Operator(
-        "TopK", _PICKS, settings=(1,), bounds=lambda *given: [among_terms(*given), _place(*given)]
+        "TopK",
+        _PICKS,
+        settings=(1,),
+        along=dependence.one_axis(-1),
+        bounds=lambda *given: [among_terms(*given), _place(*given)],
     ),
-    Operator("CumSum", Trait.STAYS_FINITE, settings=(1,), bounds=_sum_bounds, any_size=True),
+    Operator(
+        "CumSum",
+        Trait.STAYS_FINITE,
+        settings=(1,),
+        along=dependence.except_for(lambda site: site.numbers(1)),
+        bounds=_sum_bounds,
+        any_size=True,
+    ),
     Operator("CumProd", settings=(1,)),
 ]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from collage.graph import dependence
 from collage.graph.intervals import Interval
 from collage.graph.operators import Operator, Requirement, Shape, Trait, fused, has, record
 from collage.graph.operators.activations import activated
@@ -121,8 +122,15 @@ def _global_average(site: Import) -> Expr:
     return op.mean(site.operands[0], list(range(2, len(site.result_shape))), keepdims=True)
 
 
+def _by_batch(site: Site) -> dependence.Along:
+    site.require(not site.wants(1), "its indices count through the batch")
+    return dependence.by_batch(site)
+
+
 def _window(name: str, traits: Trait, **facets: Any) -> Operator:
-    return Operator(name, traits | Trait.WINDOW, shape=_shape, requires=_some_window, **facets)
+    return Operator(
+        name, traits | Trait.WINDOW, shape=_shape, requires=_some_window, along=_by_batch, **facets
+    )
 
 
 _PRODUCT = Trait.PRODUCT | Trait.ALL_DATA
@@ -137,8 +145,11 @@ OPERATORS = [
     Operator(
         "GlobalAveragePool",
         Trait.SUM | Trait.STAYS_FINITE,
+        along=_by_batch,
         relax=_global_average,
         any_size=never_empty,
     ),
-    Operator("GlobalMaxPool", Trait.PICKS, bounds=among_terms, any_size=never_empty),
+    Operator(
+        "GlobalMaxPool", Trait.PICKS, along=_by_batch, bounds=among_terms, any_size=never_empty
+    ),
 ]

@@ -51,13 +51,22 @@ class Checks:
     @cached_property
     def calls(self) -> list[Check]:
         """Each sample, with the reference's outputs for it and their tolerance."""
-        model, calls = self._model, []
-        answers = list(self.reference.each(self._samples, model.outputs))
-        for inputs, expected in zip(self._samples, answers, strict=True):
+        return self._checks(self._samples)
+
+    def of(self, inputs: Arrays) -> Check:
+        """A call that is not among the samples becomes one."""
+        if all(inputs is not call for call, _, _ in self.calls):
+            self.calls += self._checks([inputs])
+        return next(check for check in self.calls if check[0] is inputs)
+
+    def _checks(self, samples: Sequence[Arrays]) -> list[Check]:
+        model, tolerances = self._model, []
+        answers = list(self.reference.each(samples, model.outputs))
+        for inputs, expected in zip(samples, answers, strict=True):
             call = inputs, expected, self._tolerance
             how = self.sizes(inputs), self._threads, self._unrounded
-            calls.append(allowance(model, model.nodes, call, *how))
-        return _with_loose(list(zip(self._samples, answers, calls, strict=True)))
+            tolerances.append(allowance(model, model.nodes, call, *how))
+        return _with_loose(list(zip(samples, answers, tolerances, strict=True)))
 
     def sizes(self, inputs: Arrays) -> dict[str, int]:
         return measure((symbol for symbol in self._model.symbols if symbol.given), inputs)

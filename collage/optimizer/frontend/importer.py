@@ -30,13 +30,13 @@ from collage.graph.graph import (
     shape_of,
 )
 from collage.graph.group import operands
+from collage.graph.indices import Indices
 from collage.graph.model import RELAX_DOMAIN, Model, calls_out, reads, subgraphs
 from collage.graph.operators import record
 from collage.graph.randomness import is_random
 from collage.graph.relax import Import, filled, of_sizes
 from collage.graph.site import UNKNOWN, Site
 from collage.optimizer.frontend.from_relax import wrapped
-from collage.optimizer.frontend.indices import Indices
 from collage.runtime.packing import Weight
 
 _RESHAPES = {"relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten"}

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from collage.errors import OptionError
+from collage.graph.indices import Indices
 from collage.graph.model import Model
 from collage.graph.operators import Trait, has, record
-from collage.optimizer.frontend import defaults, state
-from collage.optimizer.frontend.indices import Indices
+from collage.optimizer.frontend import defaults, reading, state
 from collage.optimizer.frontend.load import Source, load
 from collage.optimizer.frontend.runnable import with_sizes
 from collage.optimizer.frontend.samples import checked, make_samples, points, read_given, split
@@ -21,6 +21,7 @@ from collage.optimizer.rewrites.float16 import Float16
 from collage.optimizer.rewrites.rule import NoMatch, RacedRule
 from collage.runtime.spec import Arrays
 from collage.settings.options import Options
+from collage.settings.reads import Read
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,9 @@ def prepare(source: Source, options: Options, target: Callable[[], str] | None =
         clean(whole := defaults.with_inputs(loaded, loaded.overridable))
     del loaded
     clean(model)
+    for each in filter(None, (model, whole)) if options.read else ():
+        reading.with_reads(each, map(Read.parse, options.read))
+        clean(each)
     widen = Float16(model)
     if (
         target
@@ -123,9 +127,11 @@ def rewritten(job: Job, rule: type[RacedRule], options: Options) -> Job:
         raise NoMatch("the model does not have its pattern")
     clean(model, symbolic=True, only=[node for node in model.nodes if id(node) not in before])
     model.general = None  # whose values may no longer be this graph's, though they have its names
-    if set(model.symbols) - set(job.model.symbols):
-        points.record(model, job.points)
-    return replace(job, model=model, indices=Indices(model))
+    job = replace(job, model=model, indices=Indices(model))
+    if job.guarded:
+        job = replace(job, points=points.past_guards(model, job.points, edit.mended))
+    points.record(model, job.points)
+    return job
 
 
 def _needs_sizes(model: Model) -> bool:

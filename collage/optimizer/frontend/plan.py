@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from collage.errors import OptionError, UsageError
 from collage.graph.model import Model
-from collage.optimizer.frontend import branches, state
+from collage.optimizer.frontend import branches, reading, state
 from collage.optimizer.frontend.branches import Case
 from collage.optimizer.frontend.job import Job, is_relax, prepare
 from collage.optimizer.frontend.load import Source, load
@@ -16,6 +16,7 @@ from collage.optimizer.rewrites.clean import clean
 from collage.optimizer.rewrites.rule import raced_rules
 from collage.runtime.spec import Arrays
 from collage.settings.options import ALL, NATIVE, Options
+from collage.settings.reads import Read
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ def _for_one_cpu(source: Source, options: Options, target: Callable[[], str]) ->
     if not parts:
         raise next(iter(faults.values()))
     clean(whole := model.copy())
+    reading.with_reads(whole, map(Read.parse, options.read))
     notes += [f"An engine runs the calls with {case}. {fault}" for case, fault in faults.items()]
     return Plan(_with_their_pins(parts, options), fixed, whole, notes)
 

@@ -174,6 +174,9 @@ class Lowering:
             for name, bounds in piece.variant.assumes.items()
         ]
         step = replace(step, guards=piece.variant.guards)
+        if isinstance(kernel, TirKernel) and kernel.count:
+            checks.append(_counting(step, replace(kernel, build=kernel.count)))
+            step = replace(step, finds=frozenset())
         if isinstance(kernel, precision.MaskedKernel):
             return self._masked(step, kernel)
         if isinstance(kernel, StackedKernel):
@@ -284,6 +287,13 @@ class Lowering:
         result = topi.identity(source) if old == new else result
         variables = [symbol.variable for symbol in self.symbols(conversion)]
         return self.target.schedule(te.create_prim_func([*variables, source, result]))
+
+
+def _counting(step: Step, kernel: TirKernel) -> Step:
+    """The step that finds the size of another's outputs."""
+    (found,), known = step.finds, tuple(each for each in step.symbols if each not in step.finds)
+    most = int(min(found.high, 2**31))
+    return Step(f"{step.symbol}_count", kernel, step.inputs, (), {}, known, step.finds, most)
 
 
 def _serial(build: Callable[[], Any]) -> Any:

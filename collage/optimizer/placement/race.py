@@ -14,6 +14,7 @@ from collage.optimizer.measure.isolation import TrialRunner, timeout
 from collage.optimizer.measure.trials import TrialMaker
 from collage.optimizer.placement.placer import Placement
 from collage.runtime.jobs import Outcome, Trial
+from collage.runtime.spec import Arrays
 from collage.runtime.timing import turn_seconds
 from collage.workers.process import WorkerError
 
@@ -23,14 +24,20 @@ _PROGRAMS_KEPT = 12
 
 class Racer:
     def __init__(
-        self, builder: Builder, maker: TrialMaker, runner: TrialRunner, checks: Checks
+        self,
+        builder: Builder,
+        maker: TrialMaker,
+        runner: TrialRunner,
+        checks: Checks,
+        points: Sequence[Arrays],
     ) -> None:
+        self._points = points
         self._maker, self._runner, self._checks = maker, runner, checks
         self._lowering = builder.lowering
         self.link = functools.lru_cache(_PROGRAMS_KEPT)(builder.model)
 
     def trial(self, placement: Placement, point: int = 0) -> Trial:
-        check = self._checks.calls[point]
+        check = self._checks.of(self._points[point])
         if placement.narrow:  # its error has been measured already
             check = unlimited(check)
         sizes = self._checks.sizes(check[0])

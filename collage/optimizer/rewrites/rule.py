@@ -13,6 +13,7 @@ from collage.graph.model import Model
 from collage.graph.operators import Trait, has, operator
 from collage.graph.site import Rewrite
 from collage.graph.sizes import Undecided
+from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 
 Step = Callable[[onnx.NodeProto], list[onnx.NodeProto] | None]
@@ -74,6 +75,9 @@ class RacedRule(Rule):
     cleaned afterwards. One that overrides `apply` sets `applied`, or raises with its reason.
     """
 
+    worth: ClassVar[float] = 1.02
+    """The least speed-up for which it is used."""
+
     def __init__(self, model: Model, options: Options) -> None:
         super().__init__(model)
         self.options = options
@@ -82,6 +86,10 @@ class RacedRule(Rule):
         for node in list(self.model.nodes):  # and not the new ones, which have no types yet
             if node in self.model:
                 self.attempt(node)
+
+    def mended(self, call: Arrays) -> Iterable[Arrays]:
+        """Calls of the same sizes to measure on, in case a guard of its own refuses this one."""
+        return ()
 
 
 class NoMatch(NotImplementedError):

@@ -94,6 +94,7 @@ class Recipe:
     """Whether the output holds partial sums, which must not be rounded."""
     roomy: tuple[str, ...] = ()
     guards: bool = False
+    count: Callable[[], Any] | None = None
 
     @property
     def needs(self) -> frozenset[str]:

@@ -13,6 +13,7 @@ from collage.backends.shared.numbers import Expr, bits_as, lanes_of, splat, vect
 from collage.backends.tiled.codegen.writer import Writer
 
 _EXP = (1.0, 1.0, 0.5, 0.166664988, 0.0416664569, 0.00836986153, 0.00139345317)
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
 _LN2_HIGH = 0.693359375  # few bits, so that multiples of it are exact
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 
@@ -79,6 +80,14 @@ def _exp_halved(k: Writer, x: Expr) -> Expr:
     rest = whole * like(-_LN2_HIGH, x) + x
     rest = k.let(whole * like(_LN2_HIGH - math.log(2), x) + rest)
     return _polynomial(k, _EXP, rest) * bits_as("float32", bits_as("int32", shifted) << 23)
+
+
+def power_of_two(k: Writer, x: Expr) -> Expr:
+    """For x up to zero, as in a softmax. Zero below -126."""
+    x = k.let(maximum(like(-127, x), x))
+    shifted = k.let(x + like(ROUNDER + 127, x))
+    rest = k.let(x - k.let(shifted - like(ROUNDER + 127, x)))
+    return _polynomial(k, _EXP2, rest) * bits_as("float32", bits_as("int32", shifted) << 23)
 
 
 def _sigmoid(k: Writer, x: Expr) -> Expr:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from collage.backends.shared.numbers import Expr, cast, lanes_of, splat, vector_of
 from collage.backends.tiled.codegen.functions import maximum, maximum_or_nan, minimum
 from collage.backends.tiled.codegen.writer import Writer, ceil_div, div, index, least, mod, shuffle
-from collage.graph.sizes import samples, surely
+from collage.graph.sizes import Dim, samples, surely
 
 _CHAINS = 4  # independent partial results, to hide the latency of adding
 _SHORT = 128  # terms that one float32 may sum
@@ -89,7 +89,7 @@ def sum_of_vectors(k: Writer, count: Expr, lanes: int, vector: Callable[[Expr], 
             total.set(total.get() + vector(first + at))
         return total.get()
 
-    if surely(count, _SHORT):
+    if isinstance(count, int | Dim) and surely(count, _SHORT):
         return part(0, count)
     wide = k.register(vector_of(0, "float64", lanes))
     with k.loop(ceil_div(count, _BLOCK)) as block:

@@ -8,9 +8,9 @@ import numpy as np
 
 from collage.errors import InputError, OptionError
 from collage.graph import state
+from collage.graph.indices import Indices
 from collage.graph.model import Model, reads
 from collage.graph.operators import machine_learning
-from collage.optimizer.frontend.indices import Indices
 from collage.optimizer.frontend.samples import decoders
 from collage.optimizer.frontend.samples.caches import with_own_caches
 from collage.optimizer.frontend.samples.resizing import resized

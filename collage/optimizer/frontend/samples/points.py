@@ -1,15 +1,15 @@
 """The sizes at which a model with ranges is measured and checked, and data of those sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from collage.errors import UnavailableError
+from collage.errors import GuardFailed, UnavailableError
+from collage.graph.indices import Indices
 from collage.graph.model import Model
 from collage.graph.sizes import Symbol, stored
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
-from collage.optimizer.frontend.indices import Indices
 from collage.optimizer.frontend.samples import decoders, generate, overriding
 from collage.optimizer.frontend.samples.caches import with_own_caches
 from collage.optimizer.frontend.samples.resizing import resized
@@ -77,6 +77,25 @@ def fitted(model: Model, as_asked: Model, given: list[Arrays]) -> list[Arrays]:
                 whole[name] = _resized(whole[name], _at(model.spec(name), sizes))
         calls.append(whole)
     return calls
+
+
+def past_guards(
+    model: Model, points: list[Arrays], mended: Callable[[Arrays], Iterable[Arrays]]
+) -> list[Arrays]:
+    """With a call that is like it, for each that a guard refuses before it has found a size."""
+    found, reference = (
+        [s.anchor for s in model.symbols if not s.given],
+        OnnxRuntimeReference(model, 0),
+    )
+
+    def passing(point: Arrays) -> Arrays:
+        calls = [point, *mended(point)]
+        for call, result in zip(calls, reference.attempts(calls, found), strict=True):
+            if not isinstance(result, GuardFailed):
+                return call
+        raise NotImplementedError("its guard refuses a call that it would be measured on")
+
+    return list(map(passing, points)) if found else points
 
 
 def record(model: Model, points: Sequence[Arrays]) -> None:
