@@ -236,7 +236,7 @@ class IExecutionContext:
     def __init__(self, engine):
         self._engine, self._addresses, self._scratch = engine, {}, None
         self._shapes = {name: engine.get_tensor_shape(name) for name in engine._ports}
-        self._deferred, self._inferred = True, not engine._profile
+        self._deferred, self._inferred = True, all(-1 not in s for s in self._shapes.values())
         standin.add("contexts", 1)
         weakref.finalize(self, standin.add, "contexts", -1)
 
