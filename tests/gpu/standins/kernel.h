@@ -9,6 +9,8 @@
 #define UNCHECKED __attribute__((no_sanitize("kernel-address")))  // the stand-in's own memory
 #define CUDART_INF_F INFINITY
 #define CUDART_NAN_F NAN
+#define CUDART_INF double(INFINITY)
+#define CUDART_NAN double(NAN)
 typedef unsigned uint;
 typedef unsigned char uchar;
 typedef unsigned short ushort;
