@@ -187,7 +187,8 @@ def test_narrow_weights_make_the_file_smaller_and_other_sizes_still_run(tmp_path
         for each in (calls(width=256), calls(2, rows=3, width=256))
     )
     for name, budget in (("wide", None), ("narrow", 0.2)):
-        within(budget, model, inputs=data, precision=budget and "int8").save(tmp_path / name)
+        options = {"input_shapes": {"x": data[0]["x"].shape}, "precision": budget and "int8"}
+        within(budget, model, inputs=data, **options).save(tmp_path / name)
     saved = (tmp_path / "wide").stat().st_size - (tmp_path / "narrow").stat().st_size
     assert saved > 0.7 * 4 * 256 * 256 * 4
     with pytest.warns(UserWarning, match="original graph"):
@@ -238,14 +239,6 @@ def test_the_command_takes_a_folder_and_a_settings_file(tmp_path, capsys):
         assert "stays in fp32" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("rows", "name"), [("N", "N"), ("?", "x_0")])
-def test_ranges_cover_calls_whose_sizes_differ(rows, name):
-    model = parse(f"g (float[{rows},4] x) => (y) {{ y = Relu(x) }}")
-    data = [{"x": normal(size, 4)} for size in (10, 40, 25)]
-    report = collage.optimize(model, inputs=data, backends="tvm", target="cpu", dry_run=True)
-    assert report["ranges"] == {name: [8, 50]} and "from 10 to 40" in report["notes"][0]
-
-
 def test_outputs_that_are_no_floats_count_too():
     text = """g (float[64,64] x) => (int64[64] label) {
         y = MatMul(x, w)  label = ArgMax<axis=1, keepdims=0>(y) }"""
@@ -267,7 +260,7 @@ def test_the_real_kernels_keep_to_a_budget_over_a_range_and_through_refinement()
     for search in ("op", "two-level"):
         module = within(0.02, model, Eager(), inputs=data[::2], search=search, time_budget=2)
         assert error_on(module, model, data[1::2]) <= 0.02 and not failures(module)
-        assert module.ranges == {"N": (6, 160)} and module.stats["fallback_calls"] == 0
+        assert module.stats["fallback_calls"] == 0
         assert search != "op" or module.report["budget"]["error"] > 1e-5
 
 

@@ -113,7 +113,6 @@ def bad_files(folder):
         ("optimize tiny.collage", "zip archive", "Give an ONNX file"),
         ("optimize workload:resnet5", "Unknown workload", "resnet50"),
         ("optimize tiny.onnx --backends tiled", "Unknown backend 'tiled'", "tvm-tiled"),
-        ("optimize tiny.onnx", "have no size: batch", "--dim batch=SIZE"),
         ("optimize tiny.onnx --threads 0", "--threads", "1 or more"),
         ("optimize tiny.onnx --dim batch=1 --cpu 8086", "--cpu 8086", "Choose from"),
         ("optimize tiny.onnx --inputs token.npz", "holds 10", "0..9"),

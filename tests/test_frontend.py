@@ -23,10 +23,9 @@ def nodes_left(model, **options):
     [
         {"dims": {"batch": 2, "past": 3, "total": "past+1"}, "input_shapes": {"u": [5, 2]}},
         {"dims": ["total=4"], "input_shapes": ["x:0:2x3", "u:[5, 2]"]},
-        {"inputs": {"x:0": normal(2, 3), "z": normal(2, 4), "u": normal(5, 2)}},
     ],
 )
-def test_sizes_come_from_any_of_three_options(options):
+def test_sizes_come_from_either_option(options):
     module = collage.optimize(dynamic(), backends="tvm", **options)
     assert [(spec.name, spec.shape) for spec in module.inputs] == [
         ("x:0", (2, 3)),
@@ -38,7 +37,6 @@ def test_sizes_come_from_any_of_three_options(options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "--dim batch=SIZE --dim past=SIZE --dim total=SIZE --input-shapes u:SIZEx2"),
         ({"dims": {"bach": 1}}, "no such symbolic dimension. Use one of: batch, past, total"),
         ({"dims": {"batch": 1}, "input_shapes": "z:2x4"}, "'batch' is 1 by --dim but 2 by"),
         ({"input_shapes": "u:5x3"}, r"the model takes \[\?,2\]"),

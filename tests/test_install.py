@@ -292,7 +292,7 @@ def test_the_counts_outlast_the_sessions_and_include_what_the_engine_served(fold
     del served
     gc.collect()
     assert module() is None
-    assert installed.stats == {"m.onnx": {"calls": 3, "fallback_calls": 2, "guarded_calls": 0}}
+    assert installed.stats == {"m.onnx": {"calls": 3, "fallback_calls": 1, "guarded_calls": 0}}
 
 
 OTHER = ort.OrtValue.ortvalue_from_numpy(normal(16, 24, seed=7))

@@ -64,7 +64,6 @@ def test_a_value_that_can_mean_one_thing(key, given, meant):
         ({"dims": "H=1..60/0"}, "for multiples of 32"),
         ({"dims": {"B": range(8, 1)}}, "counts up"),
         ({"input_shapes": {"x": None}}, "must be NAME:"),
-        ({"input_shapes": "x:-1x4"}, "--dim B=SIZE"),
         ({"input_shapes": "x:1..4x4", "dims": "B=1..8"}, r"both 1\.\.8 and 1\.\.4"),
         ({"inputs": [{"x": normal(1, 4)}, {"x": normal(2, 4)}], "dims": "B=1"}, "give a range"),
         ({"inputs": normal(200, 4).tolist()}, "a dict of arrays by name"),

@@ -114,6 +114,8 @@ class CollageRep(base.BackendRep):
                 if stored[index].name in fixed or stored[index].name in free:
                     del stored[index]
             stored.extend(numpy_helper.from_array(value, name) for name, value in fixed.items())
+        if not {"dims", "input_shapes"} & self._options.keys():  # each shape gets its own module
+            extra["input_shapes"] = {n: v.shape for n, v in free.items() if getattr(v, "ndim", 0)}
         return collage.optimize(model, inputs=free, **self._options, **extra)
 
 

@@ -8,7 +8,7 @@ import onnx
 
 from collage.errors import ModelError
 from collage.graph.model import subgraphs
-from collage.graph.sizes import bounds
+from collage.graph.sizes import expected_top
 from collage.runtime.spec import TensorSpec
 
 MAX_NODES = 500_000
@@ -61,11 +61,10 @@ def check_size(what: str, size: int, limit: int = MAX_TENSOR_BYTES) -> None:
 
 
 def check_tensors(specs: Iterable[TensorSpec]) -> None:
-    """At the top of the ranges, if there are any."""
+    """At the top of any ranges that were asked for."""
     for spec in (spec for spec in specs if not spec.opaque):
-        if (count := bounds(math.prod(spec.dims))[1]) < math.inf:
-            size = int(count) * np.dtype(spec.dtype).itemsize
-            check_size(f"The tensor {spec.name!r} ({spec.describe()})", size)
+        size = expected_top(math.prod(spec.dims)) * np.dtype(spec.dtype).itemsize
+        check_size(f"The tensor {spec.name!r} ({spec.describe()})", size)
 
 
 def check_stored(name: str, dims: Sequence[int], itemsize: int, limit: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from collage.graph.sizes import Dim, Quotient, Size, Symbol
+from collage.graph.sizes import Dim, Factor, Least, Quotient, Size, Symbol
 from collage.runtime.externals.region import size_name
 
 
@@ -52,7 +52,13 @@ class SizeNodes:
             self._made[size] = functools.reduce(functools.partial(self._add, "Add"), terms)
         return self._made[size]
 
-    def _factor(self, factor: Symbol | Quotient) -> str:
+    def _factor(self, factor: Factor) -> str:
+        if isinstance(factor, Least):  # old opsets have no Min of integers
+            one, other = self._size(factor.one), self._size(factor.other)
+            gap = self._add("Abs", self._add("Sub", one, other))
+            return self._add(
+                "Div", self._add("Sub", self._add("Add", one, other), gap), self._size(2)
+            )
         if isinstance(factor, Quotient):
             return self._add("Div", self._size(factor.top), self._size(factor.bottom))
         size = self.symbol(factor)

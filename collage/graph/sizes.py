@@ -6,9 +6,10 @@ code that was written for numbers either stays right for every size or stops.
 
 import itertools
 import math
+import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -49,6 +50,10 @@ class Symbol:
     """Its value at each point where the model is measured, the most typical first."""
     step: int = 1
     """Its sizes are `low` and each `step` from there."""
+    usual: tuple[int, ...] = ()
+    """If the user gave it no range: its size on a typical, a small and a large call."""
+    ceilings: tuple[tuple["Dim", int], ...] = ()
+    """Sums of it and other symbols, each with the most that it may come to."""
 
     def __str__(self) -> str:
         return self.name
@@ -86,7 +91,19 @@ class Quotient:
         return f"({self.top})//{self.bottom}"
 
 
-Factors = tuple[Symbol | Quotient, ...]
+@dataclass(frozen=True)
+class Least:
+    """Of two sizes that are never negative, and have no term in common."""
+
+    one: "Dim"
+    other: "Size"
+
+    def __str__(self) -> str:
+        return f"min({self.one},{self.other})"
+
+
+Factor = Symbol | Quotient | Least
+Factors = tuple[Factor, ...]
 
 
 class Dim:
@@ -115,7 +132,7 @@ class Dim:
         for factors, count in self.terms.items():
             term: Size = 1
             for f in factors:
-                if isinstance(f, Quotient):
+                if not isinstance(f, Symbol):
                     term *= Dim({(f,): 1})
                 elif count % f.step:
                     term *= Dim({(Quotient(plain[f].dim, f.step),): 1})
@@ -174,7 +191,8 @@ class Dim:
         common = math.gcd(other, *(count for factors, count in rest.terms.items() if factors))
         top = _simplest({factors: count // common for factors, count in rest.terms.items()})
         assert isinstance(top, Dim)
-        return whole + Dim({(Quotient(top, other // common),): 1})
+        low, high = _term_bounds(factors := (Quotient(top, other // common),), 1)
+        return whole + (int(low) if low == high else Dim({factors: 1}))
 
     def __mod__(self, other: "Size") -> "Size":
         return self - self // other * other
@@ -203,39 +221,30 @@ class Dim:
     def symbols(self) -> frozenset[Symbol]:
         factors = (factor for factors in self.terms for factor in factors)
         return frozenset().union(
-            *([f] if isinstance(f, Symbol) else f.top.symbols for f in factors)
+            *([f] if isinstance(f, Symbol) else symbols_in(vars(f).values()) for f in factors)
         )
 
     @cached_property
     def extremes(self) -> tuple[float, float]:
-        """Terms in one symbol that pull apart, as in `n - 2*(n//2)`, are tried at each size."""
-        parts: dict[frozenset[Symbol], dict[Factors, int]] = {}
-        for factors, count in self.terms.items():
-            parts.setdefault(Dim({factors: 1}).symbols, {})[factors] = count
-        ends = []
-        for (symbol, *others), terms in ((s or [None], terms) for s, terms in parts.items()):
-            mixed = min(terms.values()) < 0 < max(terms.values())
-            if symbol and mixed and not others and symbol.high - symbol.low < MOST_ENUMERATED:
-                values = over(
-                    Dim(terms), {symbol: np.arange(symbol.low, symbol.high + 1, symbol.step)}
-                )
-                ends.append((float(values.min()), float(values.max())))
-            else:
-                ends += [_term_bounds(factors, count) for factors, count in terms.items()]
-        return sum(low for low, _ in ends), sum(high for _, high in ends)
+        low, high = zip(_by_terms(self), *_by_cases(self), *_by_ceilings(self), strict=True)
+        return max(low), min(high)
 
     @property
     def typical(self) -> int:
         return at(self, 0)
 
-    def fold(self, symbol: Any, divide: Any) -> Any:
-        """Its value, given that of each symbol and a way to divide."""
+    def fold(self, symbol: Any, divide: Any = operator.floordiv, smaller: Any = min) -> Any:
+        """Its value, given that of each symbol, and ways to divide and to take the less of two."""
         total: Any = None
         for factors, count in self.terms.items():
             term: Any = None if factors and count == 1 else count
             for f in factors:
                 if isinstance(f, Quotient):
-                    value = divide(f.top.fold(symbol, divide), f.bottom)
+                    value = divide(f.top.fold(symbol, divide, smaller), f.bottom)
+                elif isinstance(f, Least):
+                    other = f.other
+                    other = other.fold(symbol, divide, smaller) if isinstance(other, Dim) else other
+                    value = smaller(f.one.fold(symbol, divide, smaller), other)
                 else:
                     value = symbol(f) if f.step == 1 else divide(symbol(f), f.step)
                 term = value if term is None else term * value
@@ -247,8 +256,8 @@ class Dim:
         from tvm import tirx
 
         if dtype == "int64":
-            return self.fold(lambda symbol: symbol.variable, tirx.floordiv)
-        return self.fold(lambda symbol: tirx.Cast(dtype, symbol.variable), tirx.truncdiv)
+            return self.fold(lambda symbol: symbol.variable, tirx.floordiv, tirx.min)
+        return self.fold(lambda symbol: tirx.Cast(dtype, symbol.variable), tirx.truncdiv, tirx.min)
 
     def __tvm_ffi_object__(self) -> "Expr":
         return self.expression()
@@ -259,14 +268,12 @@ class Dim:
         return self.expression("int32" if str(other.ty.dtype) == "int32" else "int64")
 
     def stored(self) -> Formula:
-        terms = tuple(
-            (n, tuple(f.name if isinstance(f, Symbol) else (f.top.stored(), f.bottom) for f in fs))
-            for fs, n in self._in_sizes.items()
-        )
+        terms = tuple((n, tuple(map(_stored, fs))) for fs, n in self._in_sizes.items())
         return Formula(str(self), terms)
 
 
 Size = int | Dim
+Ends = tuple[float, float]
 
 
 def _is_size(value: object) -> bool:
@@ -303,15 +310,84 @@ def quotient(top: Size, bottom: Size) -> Size | None:
     return result
 
 
+def least(a: Size, b: Size) -> Size:
+    if surely(a, b) or surely(b, a):
+        return a if surely(a, b) else b
+    gap = _terms(a - b)
+    scale = math.gcd(*gap.values())
+    more, less = (_simplest({f: max(n * s // scale, 0) for f, n in gap.items()}) for s in (1, -1))
+    one, other = sorted((more, less), key=lambda size: (isinstance(size, int), str(size)))
+    assert isinstance(one, Dim)
+    return a + (Dim({(Least(one, other),): 1}) - more) * scale
+
+
+def greatest(a: Size, b: Size) -> Size:
+    return a + b - least(a, b)
+
+
 def bounds(size: Size) -> tuple[float, float]:
     """No value of it is less than the first or more than the second."""
     return size.extremes if isinstance(size, Dim) else (float(size), float(size))
 
 
-def _term_bounds(factors: Factors, count: int) -> tuple[float, float]:
+def _by_terms(size: Size) -> Ends:
+    """Terms in one symbol that pull apart, as in `n - 2*(n//2)`, are tried together."""
+    parts: dict[frozenset[Symbol], dict[Factors, int]] = {}
+    for factors, count in _terms(size).items():
+        parts.setdefault(Dim({factors: 1}).symbols, {})[factors] = count
+    ends = []
+    for (symbol, *others), terms in ((s or [None], terms) for s, terms in parts.items()):
+        mixed = min(terms.values()) < 0 < max(terms.values())
+        if symbol and mixed and not others and (tried := _telling(Dim(terms), symbol)).size:
+            values = over(Dim(terms), {symbol: tried})
+            ends.append((float(values.min()), float(values.max())))
+        else:
+            ends += [_term_bounds(factors, count) for factors, count in terms.items()]
+    return sum(low for low, _ in ends), sum(high for _, high in ends)
+
+
+def _telling(size: Dim, symbol: Symbol) -> np.ndarray:
+    """The symbol's sizes among which `size` has its extremes, unless those are too many."""
+    own, period = symbol.sizes if symbol.high < 2**32 else range(0), _period(size)
+    parts = [own[:period], own[-period:]] if period else [own]
+    parts = parts if len(parts[0]) <= MOST_ENUMERATED else [range(0)]
+    return np.concatenate([np.arange(part.start, part.stop, part.step) for part in parts])
+
+
+def _period(size: Dim) -> int:
+    """After so many of its symbol's steps it has always changed by the same, or else 0."""
+    periods = [int(max(map(len, size.terms)) == 1)]
+    for factor in (f for factors in size.terms for f in factors if not isinstance(f, Symbol)):
+        periods.append(factor.bottom * _period(factor.top) if isinstance(factor, Quotient) else 0)
+    return math.lcm(*periods)
+
+
+def _by_cases(size: Dim) -> Iterator[Ends]:
+    """With the least of two as a factor, it is the less, or the more, of what each would give."""
+    for factor in [f for factors in size.terms for f in factors if isinstance(f, Least)][:1]:
+        part = _simplest({factors: n for factors, n in size.terms.items() if factor in factors})
+        times = quotient(part, Dim({(factor,): 1})) or 0
+        cases = (bounds(size - part + times * each) for each in (factor.one, factor.other))
+        low, high = zip(*cases, strict=True)
+        yield (max if surely(times, 0) else min)(low), (min if surely(0, times) else max)(high)
+
+
+def _by_ceilings(size: Dim) -> Iterator[Ends]:
+    for total, most in {each for symbol in size.symbols for each in symbol.ceilings}:
+        for times in {size.terms.get(factors, 0) // n for factors, n in total.terms.items()} - {0}:
+            low, high = _by_terms(size + (most - total) * times)
+            yield (-math.inf, high) if times > 0 else (low, math.inf)
+
+
+def _term_bounds(factors: Factors, count: int) -> Ends:
     ends = [float(count)] * 2
     for f in factors:
-        top, by = ((f.low, f.high), f.step) if isinstance(f, Symbol) else (bounds(f.top), f.bottom)
+        if isinstance(f, Least):
+            top, by = tuple(map(min, bounds(f.one), bounds(f.other))), 1
+        elif isinstance(f, Quotient):
+            top, by = bounds(f.top), f.bottom
+        else:
+            top, by = (f.low, f.high), f.step
         own = (end if end == math.inf else end // by for end in top)
         ends = [end and other and end * other for end, other in zip(ends, own, strict=True)]
     return min(ends), max(ends)
@@ -325,12 +401,21 @@ def surely(a: Size, b: Size) -> bool:
 def at(size: Size, point: int) -> int:
     if not isinstance(size, Dim):
         return int(size)
-    return int(size.fold(lambda s: s.points[min(point, len(s.points) - 1)], int.__floordiv__))
+    return int(size.fold(lambda s: s.points[min(point, len(s.points) - 1)]))
 
 
 def over(size: Size, values: Mapping[Symbol, int | np.ndarray]) -> np.ndarray:
     """Its value at many sizes at once, given as arrays that broadcast."""
-    return np.asarray(size.fold(values.get, np.floor_divide) if isinstance(size, Dim) else size)
+    if not isinstance(size, Dim):
+        return np.asarray(size)
+    return np.asarray(size.fold(values.get, np.floor_divide, np.minimum))
+
+
+def expected_top(size: Size) -> int:
+    """With stated ranges at their tops, and other symbols as large as they are known to come."""
+    if not isinstance(size, Dim):
+        return size
+    return int(size.fold(lambda s: s.high if s.given and not s.usual else max(s.usual or s.points)))
 
 
 def samples(size: Size) -> list[int]:
@@ -364,6 +449,13 @@ def stored(size: Size) -> int | Formula:
     return size.stored() if isinstance(size, Dim) else size
 
 
+def _stored(factor: Factor) -> object:
+    if isinstance(factor, Least):
+        other = stored(factor.other)
+        return factor.one.stored(), Formula.of(other) if isinstance(other, int) else other
+    return factor.name if isinstance(factor, Symbol) else (factor.top.stored(), factor.bottom)
+
+
 def from_expression(value: "Expr") -> Size:
     """The size that a TIR expression stands for."""
     kind = type(value).__name__
@@ -384,6 +476,6 @@ _OPERATORS: dict[str, Callable[[Size, Size], Size]] = {
     "Mul": lambda a, b: a * b,
     "FloorDiv": lambda a, b: a // b,
     "FloorMod": lambda a, b: a % b,
-    "Min": lambda a, b: a if surely(a, b) else min(a, b),
-    "Max": lambda a, b: b if surely(a, b) else max(a, b),
+    "Min": least,
+    "Max": greatest,
 }

@@ -9,7 +9,7 @@ from collage.runtime import positions, state
 from collage.runtime.format.archive import Branch, Contents
 from collage.runtime.native.arrays import type_number
 from collage.runtime.native.table import Places, counted, each, text
-from collage.runtime.program import Program
+from collage.runtime.program import BaseProgram, Program
 from collage.runtime.spec import TensorSpec, format_shape
 
 
@@ -70,15 +70,23 @@ class Routing:
             [at[name], own.size, *text(repr(own.node))] for name, own in route.limits.items()
         )
         body += each(self._range(route, name) for name in route.ranges)
+        ceilings = dict(pair for bounds in route.ranges.values() for pair in bounds.ceilings)
+        body += each([place(total), most, *text(str(total))] for total, most in ceilings.items())
         body += counted([at[spec.name] for spec in specs])
         body += each(_shape(spec, place) for spec in specs)
         works = [0, *(work for work, _ in route.others)]
-        kept = [own.in_place if isinstance(own, Program) else {} for own in route.programs]
         body += each(
-            [next(count), work, *counted([rows.get(name, 0) for name in self.pairs.values()])]
-            for work, rows in zip(works, kept, strict=True)
+            [next(count), work, *self._kept(program, place)]
+            for work, program in zip(works, route.programs, strict=True)
         )
         return [*place.numbers, *body]
+
+    def _kept(self, program: BaseProgram, place: Places) -> list[int]:
+        """Each state's most rows, if the program keeps it in place, and then its rows by then."""
+        most = program.in_place if isinstance(program, Program) else {}
+        outputs = {self.pairs.get(spec.name): spec for spec in program.outputs}
+        rows = [place(outputs[n].dims[-2] if n in most else 0) for n in self.pairs.values()]
+        return [*counted([most.get(name, 0) for name in self.pairs.values()]), *counted(rows)]
 
     def _range(self, route: Branch, name: str) -> list[int]:
         bounds = route.ranges[name]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from collage.runtime.sizes import Bounds
 from collage.settings.values import WrongValueError, many, pairs, whole
 
 ONLY_INPUT = ""
@@ -58,8 +59,7 @@ def describe(sizes: int | range | str) -> str:
     """As it is written in a flag."""
     if not isinstance(sizes, range):
         return str(sizes)
-    text, offset = f"{sizes[0]}..{sizes[-1]}", sizes[0] % sizes.step
-    return text + (f"/{sizes.step}" if sizes.step > 1 else "") + (f"+{offset}" if offset else "")
+    return str(Bounds(sizes[0], sizes[-1], "", 0, sizes.step))
 
 
 def plainest(sizes: range) -> int | range:

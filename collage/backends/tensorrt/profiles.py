@@ -52,6 +52,6 @@ def carry_sizes(model: onnx.ModelProto) -> None:
 def _span(size: Any) -> tuple[int, int, int]:
     if not isinstance(size, sizes.Dim):
         return size, size, size
-    least = size.fold(lambda symbol: symbol.low, int.__floordiv__)
-    most = size.fold(lambda symbol: int(symbol.high), int.__floordiv__)
+    least = size.fold(lambda symbol: symbol.low)
+    most = size.fold(lambda symbol: int(symbol.high))
     return least, size.typical, most

@@ -14,7 +14,7 @@ from collage.graph.intervals import Interval, hull, numbers_of, rising
 from collage.graph.operators import Limits, Operator, Requirement, Trait
 from collage.graph.relax import Expr, Import, cast, filled, op
 from collage.graph.site import Site
-from collage.graph.sizes import Dim, Size, Undecided, bounds, quotient, surely
+from collage.graph.sizes import Size, Undecided, bounds, greatest, least, quotient, surely
 
 _SLOP = Interval(1 - 1e-6, 1 + 1e-6)  # what a float may be off by when it is cut to an integer
 
@@ -41,7 +41,7 @@ def _same_sizes(site: Site) -> Iterator[Requirement]:
 def broadcast(shapes: Sequence[Sequence[Size]]) -> Iterator[Requirement]:
     """A size that is 1 fits any other, so only those that can be more must agree."""
     for column in itertools.zip_longest(*(shape[::-1] for shape in shapes)):
-        sizes = [size for size in column if isinstance(size, Dim) and bounds(size)[1] > 1]
+        sizes = [size for size in column if size is not None and bounds(size)[1] > 1]
         yield from ((np.equal, sizes[0], size) for size in sizes[1:])
 
 
@@ -228,15 +228,11 @@ def _where_bounds(site: Site, x: list[Interval]) -> Interval:
 
 
 def _extremes(name: str, pick: Callable[..., Any], ufunc: np.ufunc, traits: Trait) -> Operator:
-    def of_sizes(a: Size, b: Size) -> Size:
-        ordered = (a, b) if surely(a, b) else (b, a) if surely(b, a) else sorted((a, b))
-        return ordered[pick is max]
-
     return elementwise(
         name,
         Trait.EXACT | traits,
         functools.partial(intervals.extreme, pick),
-        on_sizes=of_sizes,
+        on_sizes=greatest if pick is max else least,
         on_floats=lambda *values: functools.reduce(ufunc, values),
         relax=_extreme,
     )

@@ -1,11 +1,12 @@
 """`GroupQueryAttention`, which stays one node. `graph.attention` says what it computes."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from collage.graph.attention import OPERATOR, Grouped
-from collage.graph.operators import Shape, fused
+from collage.graph.operators import Requirement, Shape, fused
 from collage.graph.operators.attention import fits_cache
 from collage.graph.relax import Expr, Import, const, counting, filled, op
 from collage.graph.site import Rewrite, Site
@@ -25,6 +26,13 @@ def _with_checked_lengths(r: Rewrite) -> list[str] | None:
     lengths = r.op("Cast", lengths, to=6, label=_CHECKED[1:])
     inputs = [*r.node.input[:5], lengths, *r.node.input[6:]]
     return r.several(OPERATOR, inputs, len(r.node.output), **r.settings)
+
+
+def _requires(site: Site) -> Iterator[Requirement]:
+    yield from fits_cache(site, 3) if site.input(3) else ()
+    if site.setting("do_rotary"):
+        past = site.shape(3)[2] if site.input(3) else 0
+        yield np.less_equal, past + site.shape()[1], site.shape(7)[0]
 
 
 def _types(site: Site) -> list[tuple[str, Shape]]:
@@ -110,7 +118,7 @@ OPERATORS = [
         OPERATOR,
         _with_checked_lengths,
         types=_types,
-        requires=lambda site: fits_cache(site, 3),
+        requires=_requires,
         work=lambda site, _: 4 * math.prod(site.result_shape) * site.shape(site.node.output[-1])[2],
         relax=_grouped_attention,
         any_size=True,

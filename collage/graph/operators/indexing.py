@@ -1,14 +1,14 @@
 """Gathers and scatters. Indices wrap, which serves negative ones and keeps all inside the table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from collage.graph import dependence
 from collage.graph.intervals import Interval
-from collage.graph.operators import Limits, Operator, Trait
+from collage.graph.operators import Limits, Operator, Requirement, Trait, has
 from collage.graph.relax import Expr, Import, cast, const, filled, op
 from collage.graph.site import Site
 from collage.graph.sizes import Dim, Size, surely
@@ -64,6 +64,19 @@ def _always_inside(site: Site) -> bool:
     size, index = site.shape()[site.setting("axis", 0)], site.model.known(site.input(1))
     places = () if index is None else index.ravel().tolist()
     return surely(1, size) and all(surely(-size, i) and surely(i + 1, size) for i in places)
+
+
+def _counts_inside(site: Site) -> Iterator[Requirement]:
+    """Positions that a `Range` counts out must all be in their table."""
+    maker = site.model.producer(site.input(1))
+    while maker and has(maker, Trait.KEEPS_ALL):
+        maker = site.model.producer(maker.input[0])
+    if (
+        maker
+        and maker.op_type == "Range"
+        and (counted := Site(maker, site.model)).numbers(2) == [1]
+    ):
+        yield np.less_equal, counted.numbers(1)[0], site.shape()[site.setting("axis", 0)]
 
 
 def _gather_elements(site: Import) -> Expr:
@@ -155,6 +168,7 @@ OPERATORS = [
         Trait.MOVES,
         table=_along_axis,
         along=_gathered,
+        requires=_counts_inside,
         relax=_gather,
         any_size=_always_inside,
     ),

@@ -14,7 +14,7 @@ from collage.graph.operators import Operator, Requirement, Shape, Trait
 from collage.graph.operators.elementwise import broadcast
 from collage.graph.relax import Expr, Import, counting, expression, filled, op
 from collage.graph.site import Site
-from collage.graph.sizes import Dim, Size, quotient, surely
+from collage.graph.sizes import Dim, Size, greatest, least, quotient, surely
 
 _TO_THE_END = 2**31 - 1
 
@@ -46,6 +46,10 @@ def _same_count(site: Site) -> Iterator[Requirement]:
             yield np.equal, wanted, total
         elif quotient(total, wanted) is None:
             yield _divides, wanted, total
+
+
+def _only_ones(site: Site) -> Iterator[Requirement]:
+    return ((np.equal, site.shape()[axis], 1) for axis in site.numbers(1, "axes", ()))
 
 
 def _flattened(site: Site) -> Shape:
@@ -111,18 +115,17 @@ def _slices(site: Site) -> dict[int, tuple[Size, Size, int] | None]:
             found[axis] = taken.start, len(taken), step
         elif isinstance(step, int) and step > 0:
             first, last = _position(start, size), _position(end, size)
-            if first is not None and last is not None and surely(first, last):
-                found[axis] = first, (last - first + step - 1) // step, step
+            if first is not None and last is not None:
+                found[axis] = first, (greatest(last - first, 0) + step - 1) // step, step
     return found
 
 
 def _position(index: Size, size: Size) -> Size | None:
-    if surely(_TO_THE_END, index) or surely(size, index):
+    if surely(_TO_THE_END, index):
         return size
-    if surely(index, -_TO_THE_END) or (surely(index, -1) and surely(size + index, 0)):
-        return 0
-    index = index + size if surely(index, -1) else index
-    return index if surely(0, index) and surely(index, size) else None
+    if surely(index, -1):
+        return 0 if surely(index, -_TO_THE_END) else greatest(index + size, 0)
+    return least(index, size) if surely(0, index) else None
 
 
 def _sliced(site: Site) -> Shape:
@@ -183,6 +186,11 @@ def _padded(site: Site) -> Shape:
     for axis, before, after in _pads(site):
         shape[axis] += before + after
     return shape
+
+
+def _within_reach(site: Site) -> Iterator[Requirement]:
+    for axis, *widths in _pads(site) if site.setting("mode") == b"reflect" else ():
+        yield from ((np.less, width, site.shape()[axis]) for width in widths)
 
 
 def _pad(site: Import) -> Expr | None:
@@ -297,7 +305,8 @@ OPERATORS = [
     _moving("Transpose", _REARRANGES, along=_transposed),
     _reshaping("Reshape", settings=(1,), shape=_reshaped, requires=_same_count),
     _reshaping("Flatten", shape=_flattened),
-    _reshaping("Squeeze Unsqueeze", settings=(1,)),
+    _reshaping("Squeeze", settings=(1,), requires=_only_ones),
+    _reshaping("Unsqueeze", settings=(1,)),
     _moving(
         "Expand",
         _REARRANGES | Trait.SPREADS,
@@ -340,6 +349,7 @@ OPERATORS = [
         copies=slice(0, 3, 2),
         shape=_padded,
         along=dependence.except_for(lambda site: (axis for axis, *_ in _pads(site))),
+        requires=_within_reach,
         bounds=_with_filler,
         relax=_pad,
     ),

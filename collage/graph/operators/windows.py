@@ -49,8 +49,11 @@ def _shape(site: Site) -> Shape:
 
 
 def _some_window(site: Site) -> Iterator[Requirement]:
-    sizes = (site.model.spec(site.node.output[0]).shape or ())[2:]
-    return ((np.less, 0, size) for size in sizes if isinstance(size, Dim) and not surely(1, size))
+    sizes, own = (site.model.spec(site.node.output[0]).shape or ())[2:], Window(site)
+    yield from ((np.less, 0, n) for n in sizes if isinstance(n, Dim) and not surely(1, n))
+    if own.filters:
+        channels = own.filters[0] if own.transposed else own.filters[1] * site.setting("group", 1)
+        yield np.equal, site.shape()[1], channels
 
 
 def _in_relax(site: Site, own: Window) -> dict[str, Any]:

@@ -8,11 +8,12 @@ import hashlib
 import io
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
 import tvm
+import tvm_ffi
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
@@ -119,7 +120,16 @@ class _Importer:
         for spec in map(self.model.spec, (*reads(node), *outputs)):
             if spec.opaque:
                 raise _Opaque(f"{spec.name!r} is {spec.describe()}, not numbers of a fixed shape")
-        raw, results = self._translate(node)
+        if self.model.symbols and any(map(self._is_respelled, node.input)):
+            with contextlib.suppress(Exception):
+                return self._bindings(node, outputs, self._operand)
+            return self._bindings(node, outputs, self._with_our_sizes)
+        return self._bindings(node, outputs, self._operand)
+
+    def _bindings(
+        self, node: onnx.NodeProto, outputs: tuple[str, ...], operand: Callable[[str], Expr]
+    ) -> list[tuple[Var, Expr]]:
+        raw, results = self._translate(node, operand)
         by_name = dict(zip(node.output, results, strict=False))
         bindings, variables = self._tidy(raw, [by_name[name] for name in outputs])
         for name, variable in zip(outputs, variables, strict=True):
@@ -129,11 +139,25 @@ class _Importer:
         self.graph.variables.update(zip(outputs, variables, strict=True))
         return bindings
 
-    def _translate(self, node: onnx.NodeProto) -> tuple[list[relax.Binding], list[Expr]]:
+    def _is_respelled(self, name: str) -> bool:
+        """Whether TVM has other formulas for a value's sizes, which it may not see are equal."""
+        if (variable := self.graph.variables.get(name)) is None:
+            return False
+        own = relax.ShapeExpr(in_tir(self.model.spec(name).dims))
+        return not tvm_ffi.structural_equal(variable.ty.shape, own)
+
+    def _with_our_sizes(self, name: str) -> Expr:
+        if not self._is_respelled(name):
+            return self._operand(name)
+        return self.builder.emit(relax.op.reshape(self._operand(name), self.model.spec(name).dims))
+
+    def _translate(
+        self, node: onnx.NodeProto, operand: Callable[[str], Expr]
+    ) -> tuple[list[relax.Binding], list[Expr]]:
         builder = self.builder
         builder._begin_binding_block()
         try:
-            inputs = onnx_frontend.onnx_input(self._operand(n) if n else None for n in node.input)
+            inputs = onnx_frontend.onnx_input(operand(n) if n else None for n in node.input)
             with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
                 warnings.simplefilter("ignore")
                 site = Import(node, self.model, list(inputs), self._derive)
@@ -271,7 +295,7 @@ def _signature(node: onnx.NodeProto, outputs: tuple[str, ...], model: Model) -> 
         elif name in model.sized:
             parts.append(model.sized[name].tolist())
     symbols = sizes.ordered(model.mentions([*reads(node), *model.needs(node), *outputs]))
-    parts += [(s.name, s.low, s.high, s.points, s.anchor in outputs) for s in symbols]
+    parts += [(s.name, s.low, s.high, s.ceilings, s.points, s.anchor in outputs) for s in symbols]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 

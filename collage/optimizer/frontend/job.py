@@ -10,12 +10,12 @@ from collage.errors import OptionError
 from collage.graph.indices import Indices
 from collage.graph.model import Model
 from collage.graph.operators import Trait, has, record
-from collage.optimizer.frontend import defaults, reading, state
+from collage.optimizer.frontend import defaults, reading
 from collage.optimizer.frontend.load import Source, load
-from collage.optimizer.frontend.runnable import with_sizes
 from collage.optimizer.frontend.samples import checked, make_samples, points, read_given, split
-from collage.optimizer.frontend.shapes.covering import covering
 from collage.optimizer.frontend.shapes.inputs import by_name, fix_sizes
+from collage.optimizer.frontend.shapes.opening import Opened, opened
+from collage.optimizer.frontend.widest import widest
 from collage.optimizer.rewrites.clean import clean
 from collage.optimizer.rewrites.float16 import Float16
 from collage.optimizer.rewrites.rule import NoMatch, RacedRule
@@ -52,7 +52,7 @@ def is_relax(source: Source) -> bool:
 
 
 def prepare(source: Source, options: Options, target: Callable[[], str] | None = None) -> Job:
-    """`target` is asked only for a float16 model, since finding it out imports the compiler."""
+    """`target` is asked only where it matters, since finding it out imports the compiler."""
     given = read_given(options.inputs)
     if options.max_error is not None and (given or not options.dry_run):
         given = split.distinct(given)
@@ -68,9 +68,9 @@ def prepare(source: Source, options: Options, target: Callable[[], str] | None =
     given = [by_name(call, loaded, "inputs=", "inputs={NAME: array}") for call in given]
     asked = {*options.input_shapes, *(name for call in given for name in call)}
     model = defaults.with_inputs(loaded, defaults.kept_as_inputs(loaded, asked))
-    options, follow = state.with_caches(model, options, given)
-    options, chosen = covering(model, options, given) if model.origin is None else (options, [])
-    fix_sizes(as_asked := model.copy(), options, given)  # so that a wrong size is refused at once
+    sizes = opened(model, options, given) if model.origin is None else Opened(options)
+    # So that a wrong size is refused at once.
+    fix_sizes(as_asked := model.copy(), sizes.options, given)
     whole, built_in = None, [name for name in loaded.overridable if name not in model.defaults]
     if built_in:
         clean(whole := defaults.with_inputs(loaded, loaded.overridable))
@@ -90,16 +90,15 @@ def prepare(source: Source, options: Options, target: Callable[[], str] | None =
         clean(model)
     notes: list[str] = []
     if _needs_sizes(model):
-        model, notes = with_sizes(model, options, given)
+        on_gpu = bool(sizes.dimensions and target and target() != "cpu")
+        model, notes = widest(model, sizes, given, on_gpu)
     if built_in:
         others = f" and {len(built_in) - 1} more" if built_in[1:] else ""
         notes.append(
             f"The default value of {built_in[0]!r}{others} is built in, so an engine runs a call "
             "that gives another. To keep such an input on the kernels, have it in --inputs."
         )
-    job = Job(
-        model, Indices(model), [], [], whole or model.general or model, (*follow, *chosen, *notes)
-    )
+    job = Job(model, Indices(model), [], [], whole or model.general or model, tuple(notes))
     if options.dry_run and not given:
         return job
     rng = np.random.default_rng(options.seed)

@@ -1,23 +1,16 @@
 """A model's state, and the sizes of its inputs that follow from others."""
 
-import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from collage.errors import OptionError, UsageError
+from collage.errors import OptionError
 from collage.graph.model import Model
-from collage.graph.sizes import Dim
-from collage.optimizer.frontend.shapes.conditions import conditions
-from collage.optimizer.frontend.shapes.inputs import fix_sizes
-from collage.optimizer.rewrites.clean import clean
 from collage.runtime import state
 from collage.runtime.spec import Arrays
 from collage.settings.options import Options
-
-_ANY_SIZE = range(1, 4097)
 
 
 def pairs(model: Model, globs: Mapping[str, str]) -> dict[str, str]:
@@ -78,41 +71,9 @@ def with_masks(
     return replace(options, dims=dims), notes
 
 
-def with_caches(
-    model: Model, options: Options, given: Sequence[Arrays]
-) -> tuple[Options, list[str]]:
-    """The options with the state's other dimensions, such as a head's size, as its readers need."""
-    kept, past = _kept(model)
-    named = (size for name in kept for size in model.spec(name).shape or ())
-    unknown = {s for s in named if isinstance(s, str) and s not in (*options.dims, past, "?")}
-    found = (
-        _required(model, options, unknown)
-        if unknown and not (given or options.input_shapes)
-        else {}
-    )
-    notes = [f"{name} is taken to be {size}, as the model needs." for name, size in found.items()]
-    return replace(options, dims=options.dims | found), notes
-
-
 def _kept(model: Model) -> tuple[list[str], str | None]:
     """The inputs that are state, and the name of their length."""
     kept = [name for name in model.state.values() if name in model.inputs]
     lengths = (size for name in kept for size in (model.spec(name).shape or ())[-2:-1])
     named = (size for size in lengths if isinstance(size, str) and size != "?")
     return kept, next((size for size in named if "+" not in size and "encoder" not in size), None)
-
-
-def _required(model: Model, options: Options, unknown: set[str]) -> dict[str, int | str]:
-    """With these dimensions left open, the sizes that the model's nodes say they must have."""
-    trial, found = model.copy(), dict[str, int | str]()
-    with contextlib.suppress(UsageError):  # sizing the model itself says what is missing
-        fix_sizes(
-            trial, replace(options, dims=options.dims | dict.fromkeys(unknown, _ANY_SIZE)), []
-        )
-        clean(trial, symbolic=True)
-        for condition in (each for each in conditions(trial) if each.test is np.equal):
-            for one, other in (condition.sides, condition.sides[::-1]):
-                if isinstance(one, Dim) and str(one) in unknown:
-                    if isinstance(other, int) or str(other) in options.dims:
-                        found.setdefault(str(one), other if isinstance(other, int) else str(other))
-    return found

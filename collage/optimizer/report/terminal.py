@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from collage.optimizer.report import verdict
+from collage.runtime.sizes import Bounds
 from collage.runtime.spec import TensorSpec
 
 Report = dict[str, Any]
@@ -156,12 +157,10 @@ def _budget(report: Report) -> list[tuple[str, str]]:
 
 
 def _ranges(report: Report) -> str:
-    spans = []
-    for name, (low, high) in report["ranges"].items():
-        step = report.get("steps", {}).get(name, 1)
-        stepping = (f"/{step}" if step > 1 else "") + (f"+{low % step}" if low % step else "")
-        spans.append(f"{name}={low}..{high}{stepping}")
-    return ", ".join(spans)
+    steps, ranges = report.get("steps", {}), report["ranges"].items()
+    return ", ".join(
+        f"{n}={Bounds(low, high, '', 0, steps.get(n, 1))}" for n, (low, high) in ranges
+    )
 
 
 def _notes(report: Report) -> list[tuple[str, str]]:

@@ -224,10 +224,13 @@ def write(contents: Contents, path: Path) -> None:
         archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps(manifest, default=asdict))
 
 
+_USUAL = ("step", 1), ("ceilings", ())
+
+
 def _described(branch: Branch) -> dict[str, Any]:
     return {
         "ranges": {
-            name: {key: n for key, n in asdict(bounds).items() if (key, n) != ("step", 1)}
+            name: {key: n for key, n in asdict(bounds).items() if (key, n) not in _USUAL}
             for name, bounds in branch.ranges.items()
         },
         "work": branch.work,
@@ -305,7 +308,7 @@ def _read_branch(data: dict[str, Any], programs: Iterator[Any]) -> Branch:
         when={name: Choice(tuple(own["values"]), own["others"]) for name, own in when.items()},
         program=next(programs),
         others=tuple((work, next(programs)) for work in data.get("switches", ())),
-        ranges={name: Bounds(**given) for name, given in data.get("ranges", {}).items()},
+        ranges={name: Bounds.from_json(given) for name, given in data.get("ranges", {}).items()},
         work=Formula.from_json(data.get("work", 0)),
         limits={name: IndexLimit(**limit) for name, limit in data["limits"].items()},
         needs=data["needs"],

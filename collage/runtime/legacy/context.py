@@ -18,9 +18,11 @@ from collage.runtime.legacy.machine import Machine
 from collage.runtime.legacy.program import Slot, Stage, VmProgram
 from collage.runtime.native.arrays import array_at, empty_aligned
 from collage.runtime.native.frame import land
-from collage.runtime.sizes import MOST_FOUND_ELEMENTS, Sizes, evaluate
+from collage.runtime.sizes import Sizes, evaluate
 from collage.runtime.spec import Arrays
 
+_MOST_ELEMENTS = 1 << 28
+"""What the kernels of these formats assume of a tensor that has no stated range."""
 _NOTHING = allocate(ALIGNMENT)
 """For an empty tensor, whose address and strides kernels check like any other's."""
 
@@ -93,8 +95,8 @@ class VmContext(Context):
         memory, sizes = self._memory, self._sizes
         tensors = [slot for slot in stage.arguments if slot.kind == "tensor"]
         shapes = shapes_of(tensors, sizes)
-        if self._last and max(map(math.prod, shapes.values()), default=0) > MOST_FOUND_ELEMENTS:
-            raise RangeError(f"A size found at run time exceeds {MOST_FOUND_ELEMENTS:,} elements.")
+        if self._last and max(map(math.prod, shapes.values()), default=0) > _MOST_ELEMENTS:
+            raise RangeError(f"A size found at run time exceeds {_MOST_ELEMENTS:,} elements.")
         for index, need in needs_of(tensors, shapes).items():
             if index in stage.fresh:
                 memory[index] = empty_aligned((need,), np.dtype(np.uint8))

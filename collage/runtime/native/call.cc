@@ -38,6 +38,8 @@ Status fail(Status status, const char* format, ...) {
 
 Status no_memory() { return fail(kNoMemory, "There is no memory left for this call's values."); }
 
+Status too_large() { return fail(kOutOfRange, "A value of this call would have over %ld elements. Split the call.", kMostElements); }
+
 bool Value::overlaps(const void* start, int64_t length) const {
   const uintptr_t own = reinterpret_cast<uintptr_t>(data), other = reinterpret_cast<uintptr_t>(start);
   return data && length && own < other + length && count() && other < own + bytes();

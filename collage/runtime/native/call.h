@@ -18,12 +18,16 @@ enum Status {
   kFailed,  // a step or the client has failed, and has said why in its own way
 };
 
+// In a tensor whose size varies, as in sizes.py. Kernels' offsets have 32 bits.
+constexpr int64_t kMostElements = (1ll << 31) - (1 << 24);
+
 constexpr int kMessageBytes = 2048;
 // Why this thread's last call failed.
 char* message();
 // Sets the message, and gives `status`.
 Status fail(Status status, const char* format, ...) __attribute__((format(printf, 2, 3)));
 Status no_memory();
+Status too_large();
 
 // Element types have ONNX's numbers.
 enum Type : int32_t {

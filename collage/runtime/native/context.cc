@@ -6,8 +6,6 @@
 namespace collage {
 namespace {
 
-// For a tensor whose size has no stated range, as in sizes.py. Kernels index with 32 bits.
-constexpr int64_t kMostFoundElements = 1 << 28;
 // A smaller input is copied to an aligned address even if its readers take any.
 constexpr int64_t kWorthNotCopying = 1 << 20;
 constexpr int kCpu = 1;  // DLPack's number
@@ -32,6 +30,7 @@ Context::Context(const int64_t* table, void* const* weights, const OpenMp* team)
     operand.tensor = {operand.kind == Operand::kWeight ? weights[operand.index] : nullptr, device_type, device_index};
     ranks += operand.tensor.rank = operand.shape.size;
     operand.tensor.code = in.number(), operand.tensor.bits = in.number(), operand.tensor.lanes = 1;
+    operand.varies = in.number();
   });
   in.each(blocks_, [&](Block& block) { block = {in.number(), in.number(), in.list(), in.list()}; });
   in.each(segments_, [&](Segment& segment) { segment.operands = in.list(), segment.blocks = in.list(); });
@@ -58,7 +57,7 @@ Context::Context(const int64_t* table, void* const* weights, const OpenMp* team)
   }
   evaluate();
   for (Operand& operand : operands) {  // a jump may pass over the segment that first has a weight
-    if (operand.kind == Operand::kWeight) shape(operand, false);
+    if (operand.kind == Operand::kWeight) shape(operand);
   }
 }
 
@@ -69,8 +68,7 @@ void Context::evaluate() {
   ++version_;
 }
 
-// `found` if its size may have no stated range.
-Status Context::shape(Operand& operand, bool found) {
+Status Context::shape(Operand& operand) {
   int64_t count = 1;
   bool overflows = false;
   for (int64_t axis = operand.shape.size; axis--;) {
@@ -79,9 +77,7 @@ Status Context::shape(Operand& operand, bool found) {
     if (size < 0) return fail(kOutOfRange, "The inputs are too small for one of the model's windows.");
     overflows |= __builtin_mul_overflow(count, size, &count);
   }
-  if (overflows || (found && operand.kind == Operand::kBlock && count > kMostFoundElements)) {
-    return fail(kOutOfRange, "A size found at run time exceeds 268,435,456 elements.");
-  }
+  if (overflows || (operand.varies && count > kMostElements)) return too_large();
   operand.bytes = count * item_bytes(operand.tensor);
   return kOk;
 }
@@ -90,7 +86,7 @@ Status Context::measure(int64_t number, int64_t* total) {
   const Segment& segment = segments_[number];
   for (int64_t at : segment.operands) {
     if (operands[at].kind == Operand::kSize) continue;
-    if (Status status = shape(operands[at], number)) return status;
+    if (Status status = shape(operands[at])) return status;
   }
   // Even an empty tensor gets an address of its own, which TensorRT wants.
   auto end = [&](const Block& block) {
@@ -132,11 +128,11 @@ void Context::place(Segment& segment, char* base) {
 Status Context::plan(int64_t number) {
   Segment& segment = segments_[number];
   evaluate();
-  if (segment.version == version_) return kOk;
+  if (segment.version == version_ && !segment.memory.trim(segment.bytes)) return kOk;
   segment.version = 0;
-  int64_t bytes;
-  if (Status status = measure(number, &bytes)) return status;
-  char* base = segment.memory.fit(bytes);
+  if (Status status = measure(number, &segment.bytes)) return status;
+  segment.memory.trim(segment.bytes);
+  char* base = segment.memory.fit(segment.bytes);
   if (!base) return no_memory();
   place(segment, base);
   return kOk;
@@ -173,7 +169,7 @@ Status Context::place_outputs(Call& call) {
     Operand& operand = operands[outputs_[at].operand];
     Block& block = blocks_[operand.index];
     Operand& whole = operands[block.operands[0]];
-    const bool known = &operand - operands.data() < segments_[0].operands.size || (!shape(operand, true) && !shape(whole, true));
+    const bool known = &operand - operands.data() < segments_[0].operands.size || (!shape(operand) && !shape(whole));
     void* address = nullptr;
     if (known && operand.bytes == whole.bytes) {
       if (Status status = call.place(at, operand.value(), &address)) return status;
@@ -203,7 +199,7 @@ Status Context::perform(const Instruction& step, int64_t* result) {
   }
   if (step.action == Instruction::kCall) {
     Argument given{};
-    if (step.function.entry(step.function.self, arguments, step.operands.size, &given)) return kFailed;
+    if (step.function.entry(step.function.self, arguments, step.operands.size, &given)) return scratch_failure();
     return *result = given.integer, kOk;
   }
   const Operand& source = operands[step.operands[0]];

@@ -17,6 +17,7 @@ struct Operand {
   List shape;
   Tensor tensor;
   int64_t bytes;
+  bool varies;
 
   Value value() const { return {tensor.data, tensor.shape, tensor.rank, static_cast<int32_t>(type), nullptr}; }
 };
@@ -60,7 +61,7 @@ class Context {
   };
   struct Segment {
     List operands, blocks;
-    int64_t version;
+    int64_t version, bytes;
     char* base;
     Arena memory;
   };
@@ -69,7 +70,7 @@ class Context {
   };
 
   void evaluate();
-  Status shape(Operand& operand, bool found);
+  Status shape(Operand& operand);
   Status measure(int64_t segment, int64_t* bytes);
   void place(Segment& segment, char* base);
   Status plan(int64_t segment);

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <ctime>
 #include <vector>
 
 #include "pool.h"
@@ -10,18 +11,29 @@
 namespace collage {
 namespace {
 
-constexpr int64_t kHugePage = 2 << 20;
+constexpr int64_t kHugePage = 2 << 20, kWorthGivingBack = 64 << 20, kSecondsKept = 2;
 
 struct Scratch {
   Arena memory;
   bool taken = false;
 };
 thread_local std::vector<Scratch> scratch;
+thread_local Status refusal = kFailed;
 
 }  // namespace
 
-Arena::Arena(Arena&& other) noexcept : start_(other.start_), address_(other.address_), size_(other.size_) {
-  other.start_ = other.address_ = nullptr, other.size_ = 0;
+void Arena::swap(Arena& other) {
+  std::swap(start_, other.start_), std::swap(address_, other.address_), std::swap(size_, other.size_);
+}
+
+bool Arena::trim(int64_t needed) {
+  if (size_ < kWorthGivingBack) return false;
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  if (needed > size_ / 4) spare_since_ = 0;
+  else if (!spare_since_) spare_since_ = now.tv_sec;
+  if (!spare_since_ || now.tv_sec - spare_since_ < kSecondsKept) return false;
+  return release(), true;
 }
 
 char* Arena::fit(int64_t bytes) {
@@ -47,18 +59,23 @@ void Arena::release() {
   } else {
     munmap(start_, size_ + kHugePage);
   }
-  start_ = address_ = nullptr, size_ = 0;
+  start_ = address_ = nullptr, size_ = spare_since_ = 0;
 }
+
+Status scratch_failure() { return std::exchange(refusal, kFailed); }
 
 }  // namespace collage
 
 // Kernels ask in the same order each time, so the first free block soon has the right size.
-void* collage_take_scratch(int, int, uint64_t bytes, int, int) {
+void* collage_take_scratch(int, int, uint64_t bytes, int, int bits) {
   using namespace collage;
+  if (bytes / std::max(bits / 8, 1) > kMostElements) return refusal = too_large(), nullptr;
   Scratch* block = scratch.data();
   while (block != scratch.data() + scratch.size() && block->taken) ++block;
   if (block == scratch.data() + scratch.size()) block = &scratch.emplace_back();
+  block->memory.trim(static_cast<int64_t>(bytes));
   char* address = block->memory.fit(static_cast<int64_t>(bytes));
+  if (!address) refusal = no_memory();
   block->taken = address;
   return address;
 }

@@ -25,9 +25,10 @@ void Route::read(Reader& in) {
   in.each(when, [&](Choice& choice) { choice = {in.number(), in.number(), in.list()}; });
   in.each(limits, [&](Limit& limit) { limit = {in.number(), in.number(), in.text()}; });
   in.each(ranges, [&](Range& range) { range = {in.number(), in.number(), in.number(), in.text(), in.text(), in.list()}; });
+  in.each(ceilings, [&](Ceiling& ceiling) { ceiling = {in.number(), in.number(), in.text()}; });
   sources = in.list();
   in.each(shapes, [&](Shape& shape) { shape = {in.number(), in.list(), in.list(), in.text()}; });
-  in.each(programs, [&](Program& program) { program = {in.number(), in.number(), in.list()}; });
+  in.each(programs, [&](Program& program) { program = {in.number(), in.number(), in.list(), in.list()}; });
 }
 
 bool Route::is_chosen(const Call& call) const {
@@ -73,6 +74,10 @@ Status Route::admit(Call& call, const Port* ports) const {
                 ports[place[0]].name, range.name, size, range.bounds);
   }
   formulas.evaluate(call.sizes.data());
+  for (const auto& [place, most, text] : ceilings) {
+    if (call.sizes[place] <= most) continue;
+    return fail(kOutOfRange, "The call has %s=%ld, but the model is for at most %ld. Keep to that.", text, call.sizes[place], most);
+  }
   for (int64_t at = 0; at < sources.size; ++at) {
     const Value& value = call.inputs[sources[at]];
     const Shape& shape = shapes[at];

@@ -18,6 +18,7 @@ struct Port {
 struct Program {
   int64_t number, least_work;
   List capacities;  // for each state that it can keep in place, the most rows that this comes to
+  List rows;        // and the position in the sizes of how many it has after this call
 };
 
 // The programs for one way that the model's branches can go, and the calls that they take.
@@ -34,6 +35,10 @@ struct Route {
     int64_t low, high, step;
     const char *name, *bounds;
     List places;  // pairs of an input and an axis. The first that is there gives the size.
+  };
+  struct Ceiling {
+    int64_t place, most;
+    const char* text;
   };
   struct Shape {
     int64_t rank;        // -1 if any value will do
@@ -55,6 +60,7 @@ struct Route {
   std::vector<Choice> when;
   std::vector<Limit> limits;
   std::vector<Range> ranges;  // they are the last symbols
+  std::vector<Ceiling> ceilings;
   List sources;               // the module's inputs that its programs read
   std::vector<Shape> shapes;  // of those
   std::vector<Program> programs;

@@ -6,6 +6,8 @@
 namespace collage {
 namespace {
 
+constexpr int64_t kSpareRows = 500;  // beyond twice those that a cache has when it is moved
+
 void copy_rows(char* target, int64_t target_pitch, const char* source, int64_t source_pitch, int64_t count, int64_t bytes) {
   for (int64_t at = 0; bytes && at < count; ++at) std::memcpy(target + at * target_pitch, source + at * source_pitch, bytes);
 }
@@ -31,7 +33,11 @@ class Stream::Step final : public Call {
       if (port.state < 0 || given(port.state).type) continue;
       Kept& kept = stream_.kept[port.state];
       if (Status status = kept.type ? kOk : start(port, route.shapes[at])) return status;
-      const int64_t capacity = sizes[kFirstCapacity + port.state] = hosted ? 0 : program.capacities[port.state];
+      const int64_t most = hosted ? 0 : program.capacities[port.state], rows = most ? sizes[program.rows[port.state]] : 0;
+      const int64_t capacity = most && rows <= kept.capacity ? kept.capacity : std::min(most, 2 * rows + kSpareRows);
+      const Value past = kept.value();
+      if (capacity && past.count(0, past.rank - 2) * capacity * past.shape[past.rank - 1] > kMostElements) return too_large();
+      sizes[kFirstCapacity + port.state] = capacity;
       if (!stream_.set_capacity(port.state, capacity)) return no_memory();
       inputs[route.sources[at]] = kept.value();
     }
@@ -148,11 +154,13 @@ char* Stream::spare(int state, int64_t bytes) {
 bool Stream::set_capacity(int state, int64_t rows) {
   Kept& own = kept[state];
   if (rows == own.capacity) return true;
-  if (rows && !set_capacity(state, 0)) return false;
+  Arena smaller;  // where it is until it has been copied
+  if (rows && own.capacity) smaller.swap(spacious_[state]);
   const Value value = own.value();
   const int64_t used = value.shape[value.rank - 2], line = value.shape[value.rank - 1] * item_bytes(value.type);
   const int64_t count = value.count(0, value.rank - 2), pitch = (rows ? rows : used) * line;
   char* const memory = rows ? spacious_[state].fit(count * pitch) : spare(state, count * pitch);
+  if (!memory && smaller.address()) smaller.swap(spacious_[state]);
   if (!memory) return false;
   copy_rows(memory, pitch, static_cast<const char*>(own.data), (own.capacity ? own.capacity : used) * line, count, used * line);
   own.data = memory, own.capacity = rows, own.object = nullptr;

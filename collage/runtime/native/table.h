@@ -1,6 +1,7 @@
 // Reading the flat lists of numbers that table.py and routing.py write.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -34,7 +35,9 @@ struct Reader {
 // Sizes are kept in one array: the symbols, and then each formula's value.
 struct Formulas {
   int64_t symbols;
-  std::vector<List> sums;  // a term is a whole number, and then pairs of an earlier size and its divisor
+  // A term is a whole number, and then pairs of an earlier size and its divisor. A negative one is the
+  // complement of another earlier size, and the factor is the less of the two.
+  std::vector<List> sums;
 
   void read(Reader& in) {
     symbols = in.number();
@@ -50,7 +53,7 @@ struct Formulas {
         const List factors = in.list();
         for (int64_t at = 0; at < factors.size; at += 2) {
           const int64_t top = sizes[factors[at]], bottom = factors[at + 1];
-          term *= bottom == 1 ? top : top / bottom - (top % bottom && (top < 0) != (bottom < 0));
+          term *= bottom == 1 ? top : bottom < 0 ? std::min(top, sizes[~bottom]) : top / bottom - (top % bottom < 0);
         }
         total += term;
       }

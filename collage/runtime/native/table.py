@@ -30,14 +30,16 @@ class Places:
         if size not in self._places:
             numbers = []
             for count, factors in size.terms if isinstance(size, Formula) else [(size, ())]:
-                pairs = (
-                    (self.symbols[f], 1) if isinstance(f, str) else (self(f[0]), f[1])
-                    for f in factors
-                )
-                numbers += [count, *counted([number for pair in pairs for number in pair])]
+                numbers += [count, *counted([n for each in factors for n in self._factor(each)])]
             self._places[size] = len(self.symbols) + len(self._formulas)
             self._formulas.append(numbers)
         return self._places[size]
+
+    def _factor(self, factor: str | tuple[Formula, int | Formula]) -> tuple[int, int]:
+        if isinstance(factor, str):
+            return self.symbols[factor], 1
+        one, other = factor
+        return self(one), other if isinstance(other, int) else ~self(other)
 
     @property
     def numbers(self) -> list[int]:
@@ -68,7 +70,8 @@ class Table:
         dtype = tvm_ffi.dtype(operand.dtype or "int64")
         where = _KINDS.index(operand.kind), operand.index, type_number(operand.dtype)
         shape = counted([self._place(size) for size in operand.shape])
-        return [*where, self._place(operand.offset), *shape, dtype.type_code, dtype.bits]
+        varies = any(isinstance(size, Formula) for size in operand.shape)
+        return [*where, self._place(operand.offset), *shape, dtype.type_code, dtype.bits, varies]
 
     def _instruction(self, instruction: Instruction) -> list[int]:
         match instruction.result:

@@ -9,7 +9,7 @@
 namespace collage {
 namespace {
 
-constexpr int64_t kMostElements = int64_t{1} << 40;
+constexpr int64_t kMostGiven = int64_t{1} << 40;
 
 template <class... Arguments>
 int refuse(int code, const char* format, Arguments... arguments) {
@@ -40,7 +40,7 @@ class Client final : public Call {
       bool sound = array.type == port.type && array.rank == port.rank && (array.shape || !array.rank);
       int64_t count = 1;
       for (int axis = 0; sound && axis < array.rank; ++axis) {
-        sound = array.shape[axis] >= 0 && !__builtin_mul_overflow(count, array.shape[axis], &count) && count < kMostElements;
+        sound = array.shape[axis] >= 0 && !__builtin_mul_overflow(count, array.shape[axis], &count) && count < kMostGiven;
       }
       if (!sound) return refuse(COLLAGE_BAD_INPUT, "Input '%s' must be %s.", port.name, port.description);
       if (count && !array.data) return refuse(COLLAGE_BAD_ARGUMENT, "Input '%s' has no data.", port.name);

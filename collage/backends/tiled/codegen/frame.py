@@ -19,10 +19,9 @@ from collage.graph import layout
 from collage.graph.form import stored
 from collage.graph.graph import Var, dtype_of, op_name, shape_of
 from collage.graph.group import Group
-from collage.graph.sizes import Symbol, bounds, surely
+from collage.graph.sizes import Symbol, bounds, expected_top, surely
 from collage.runtime.packing import Weight
-
-_MOST_ELEMENTS = 2**31 - 1  # offsets have 32 bits
+from collage.runtime.sizes import MOST_FOUND_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -135,10 +134,9 @@ class Frame:
             is_mask = spec.dtype == "bool" and spec.name not in group.outputs
             if spec.dtype != "float32" and not is_mask and spec.name not in integers:
                 raise Refusal(f"it works on float32, not {spec.dtype}")
-            most = bounds(math.prod(spec.dims))[1]  # the runtime limits one that has no bound
-            if not most:
+            if not bounds(count := math.prod(spec.dims))[1]:
                 raise Refusal("it takes no tensor that is empty")
-            if _MOST_ELEMENTS <= most < math.inf:
+            if expected_top(count) > MOST_FOUND_ELEMENTS:  # and the executor refuses such a call
                 raise Refusal("it takes no tensor that can have 2^31 elements")
         self.output = group.outputs[-1]
         self.result = group.graph.variables[self.output]

@@ -224,7 +224,9 @@ class Writer:
         """Memory that lasts to the end of the enclosing block. Inside `parallel` it is per task."""
         # TVM would put a smaller one on the stack, where it is not aligned to a cache line.
         few = 1024 // size_of(dtype)
-        size = max(size, few) if isinstance(size, int) else tirx.Cast("int64", index(size + few))
+        size = max(size, few) if isinstance(size, int) else size + few
+        if not isinstance(size, int):  # in 64 bits, so that the executor sees if it is too much
+            size = size.expression() if isinstance(size, Dim) else tirx.Cast("int64", size)
         buffer = tirx.decl_buffer((size,), dtype, "scratch", layout=None)
         self._emit(tirx.AllocBuffer(buffer))
         return Pointer(buffer)
@@ -271,7 +273,7 @@ class Writer:
     def split(self, tile: Expr, total: Expr, size: int, body: Callable[[int], None]) -> None:
         """Write `body(count)` for tile number `tile`: full, and for each remainder there may be."""
         full, rest = div(total, size), mod(total, size)
-        if rest == 0 or full == 0:
+        if rest == 0 or (full == 0 and isinstance(rest, int)):
             body(rest or size)
             return
         step = size if isinstance(rest, int) else math.gcd(size, *total.terms.values())

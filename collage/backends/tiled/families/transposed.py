@@ -16,7 +16,7 @@ from collage.backends.tiled.codegen.writer import ceil_div, div, mod, ravel, unr
 from collage.backends.tiled.families import winograd
 from collage.backends.tiled.offering import in_float32
 from collage.graph import layout
-from collage.graph.sizes import bounds
+from collage.graph.sizes import expected_top
 from collage.runtime.packing import Weight
 from collage.runtime.sizes import MOST_FOUND_ELEMENTS
 from collage.targets.cpu.target import CpuTarget
@@ -41,8 +41,7 @@ def variants(match: Match, cpu: CpuTarget) -> Iterator[Variant]:
         raise Refusal("its input is constant")
     depth, filters, epilogue = g.channels // g.groups, g.filters // g.groups, frame.epilogue(anchor)
     rows, columns = math.prod(g.sizes), g.taps * filters
-    most = bounds(rows * columns * g.groups)[1]
-    if (MOST_FOUND_ELEMENTS * 2 * overlap if most == math.inf else most) >= 2**31:
+    if expected_top(rows * columns * g.groups) > MOST_FOUND_ELEMENTS:
         raise Refusal("its windows have 2^31 elements in all")
     matrix = weight.reshape(g.groups, depth, filters, g.taps).transpose(0, 1, 3, 2)
     for product in products(g.groups, rows, depth, columns, cpu, 4 * g.channels):

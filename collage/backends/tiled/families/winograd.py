@@ -31,8 +31,9 @@ from collage.backends.tiled.codegen.writer import (
     round_up,
     unravel,
 )
-from collage.graph.sizes import bounds, samples
+from collage.graph.sizes import expected_top, samples
 from collage.runtime.packing import Weight
+from collage.runtime.sizes import MOST_FOUND_ELEMENTS
 from collage.targets.cpu.target import CpuTarget
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
@@ -98,7 +99,7 @@ def variants(
         planes, transform = (size + side - 1) ** 2, matrices(size, side)[1]
         taps = weight.reshape(g.filters, g.channels, g.taps // area, area).transpose(3, 2, 1, 0)
         row_bytes = 4 * planes * (g.channels + g.filters)
-        if bounds(tiles(size) * row_bytes)[1] >= 2**33:
+        if expected_top(tiles(size) * row_bytes) > 4 * MOST_FOUND_ELEMENTS:
             continue  # its scratch would outgrow 32-bit offsets
         for block in _blocks(count(size), row_bytes, planes * depth * g.filters * 4, g, cpu):
             tile = best_tiles(block or tiles(size), g.filters, cpu, 1)[0]

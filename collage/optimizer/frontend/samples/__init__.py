@@ -11,6 +11,7 @@ from collage.graph import state
 from collage.graph.indices import Indices
 from collage.graph.model import Model, reads
 from collage.graph.operators import machine_learning
+from collage.graph.sizes import Symbol
 from collage.optimizer.frontend.samples import decoders
 from collage.optimizer.frontend.samples.caches import with_own_caches
 from collage.optimizer.frontend.samples.resizing import resized
@@ -67,8 +68,11 @@ def checked(model: Model, indices: Indices, given: list[Arrays]) -> list[Arrays]
 
 
 def ranges(model: Model) -> dict[str, Bounds]:
-    given = (symbol for symbol in model.symbols if symbol.given)
-    return {s.name: Bounds(s.low, int(s.high), s.anchor, s.axis, s.step) for s in given}
+    def stored(s: Symbol) -> Bounds:
+        ceilings = tuple((total.stored(), most) for total, most in s.ceilings)
+        return Bounds(s.low, int(s.high), s.anchor, s.axis, s.step, ceilings)
+
+    return {symbol.name: stored(symbol) for symbol in model.symbols if symbol.given}
 
 
 def make_samples(

@@ -1,14 +1,16 @@
 """Made-up calls for a decoder, whose mask, positions and lengths must agree with its cache."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
 from collage.graph import sizes, state
 from collage.graph.model import Model
+from collage.graph.sizes import Symbol
 from collage.runtime.spec import Arrays
 
 _PAST_WHEN_DECODING, _PROMPT = 0.85, 0.7  # of the way through a range, on a logarithmic scale
+_FEWEST = 32  # tokens in either, whatever the real calls have
 
 
 def agreeing(call: Arrays, past: int, new: int, tokens: Collection[str] = ()) -> Arrays:
@@ -39,19 +41,19 @@ def for_model(model: Model, call: Arrays, hints: Mapping[str, int]) -> Arrays:
     return call
 
 
-def fractions(model: Model) -> list[list[float]]:
-    """Where in each range to measure: one token late in a text, and a prompt. Empty for others."""
+def points(model: Model, between: Callable[[Symbol, float], int]) -> list[dict[Symbol, int]]:
+    """Where to measure: one token late in a text, and a prompt. Empty for other models."""
     symbols, caches = [symbol for symbol in model.symbols if symbol.given], state.growing(model)
     if not caches:
         return []
     past, new = (sizes.symbols_in([size]) for size in (caches[0].rows, caches[0].added))
-    others = [
-        0.0 if symbol.anchor in model.inputs and not symbol.axis else 0.5 for symbol in symbols
-    ]
-    return [
-        [
-            own[0] if s in past else own[1] if s in new else rest
-            for s, rest in zip(symbols, others, strict=True)
-        ]
-        for own in ((_PAST_WHEN_DECODING, 0.0), (0.0, _PROMPT))[: 1 + bool(new)]
-    ]
+
+    def late(symbol: Symbol, part: float) -> int:
+        return (
+            symbol.nearest(max(*symbol.usual, _FEWEST)) if symbol.usual else between(symbol, part)
+        )
+
+    usual = {s: s.usual[0] if s.usual else between(s, 0.5 if s.axis else 0.0) for s in symbols}
+    usual |= {symbol: symbol.low for symbol in past | new}
+    token = usual | {symbol: late(symbol, _PAST_WHEN_DECODING) for symbol in past}
+    return [token, usual | {symbol: late(symbol, _PROMPT) for symbol in new}][: 1 + bool(new)]

@@ -1,24 +1,30 @@
 """The sizes at which a model with ranges is measured and checked, and data of those sizes."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from collage.errors import GuardFailed, UnavailableError
 from collage.graph.indices import Indices
 from collage.graph.model import Model
-from collage.graph.sizes import Symbol, stored
+from collage.graph.sizes import Dim, Symbol, stored, symbols_in
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
-from collage.optimizer.frontend.samples import decoders, generate, overriding
+from collage.optimizer.frontend.samples import decoders, generate, make_samples, overriding
 from collage.optimizer.frontend.samples.caches import with_own_caches
 from collage.optimizer.frontend.samples.resizing import resized
 from collage.runtime.sizes import Sizes, evaluate
 from collage.runtime.spec import Arrays, TensorSpec
 
-_MEASURED = (0.5, 0.0, 0.85)  # of the way through each range, on a logarithmic scale
+_MEASURED = (0.5, 0.0, 0.85)  # of the way through each stated range, on a logarithmic scale
 _MOST_POINTS = 3
 _APART = 4.0  # times the elements: points that are closer would tell the same
+_ENOUGH = 1 << 20  # elements in all of a call's values, for kernels to be chosen as for larger ones
+_AFFORDABLE = 3  # times those of the largest point, for a call that is only checked
+_FAR = 4  # times an open dimension's usual size
+
+_At = dict[Symbol, int]
 
 
 def spread(
@@ -26,9 +32,6 @@ def spread(
 ) -> tuple[list[Arrays], list[Arrays]]:
     """Calls to measure on, the most typical first, and more to check on. Real ones come first."""
     symbols = [symbol for symbol in model.symbols if symbol.given]
-
-    def call(fractions: Any) -> Arrays:
-        return sized({s.name: _between(s, at) for s, at in zip(symbols, fractions, strict=True)})
 
     def sized(sizes: Sizes) -> Arrays:
         specs = [_at(model.spec(name), sizes) for name in model.inputs]
@@ -40,27 +43,77 @@ def spread(
 
     by_size = sorted(given, key=_elements)
     real = [by_size[len(given) // 2], by_size[0], by_size[-1]] if given else []
-    decoding = decoders.fractions(model)
-    measured = decoding or [[part] * len(symbols) for part in _MEASURED]
-    made = list(map(call, measured))
-    # The largest, each range's top with the others' bottoms, and somewhere that is nothing special.
-    corners = [[1.0] * len(symbols), *np.eye(len(symbols))[: len(symbols) * (len(symbols) > 1)]]
-    made += [call(part) for part in (*corners, rng.random(len(symbols)))]
+    volume, decoding = _volume(model), decoders.points(model, _between)
+    measured = decoding or [
+        {s: s.usual[at] if s.usual else _between(s, part) for s in symbols}
+        for at, part in enumerate(_MEASURED)
+    ]
+    measured += [] if decoding else _larger(measured[-1], volume)
+    most = max(_AFFORDABLE * max(map(volume, measured)), _ENOUGH)
+    wanted = [*measured, *_corners(symbols, lambda at: volume(at) <= most, rng)]
+    made = [sized({s.name: size for s, size in _under_ceilings(at).items()}) for at in wanted]
     made[-1] = overriding(model, made[-1], rng)
     made = with_own_caches(model, made, sized)
-    valid = _valid(model, made)
+    if real and all(symbol.usual for symbol in symbols) and not decoding:
+        made[: len(real)] = real  # which have just those sizes
+    valid = _valid(model, [call for call in made if all(call is not own for own in real)])
     points: list[Arrays] = []
     usual = [sample for sample in made[: len(measured)] if id(sample) in valid]
     if decoding:  # a token and a prompt are unlike, whatever their sizes
-        points = list({tuple(map(np.shape, call.values())): call for call in usual}.values())
+        points = list({_shapes(call): call for call in usual}.values())
     for sample in () if points else (*real, *usual):
         ratios = (_elements(sample) / _elements(other) for other in points)
         if len(points) < _MOST_POINTS and all(max(r, 1 / r) >= _APART for r in ratios):
             points.append(sample)
     if not points:
         OnnxRuntimeReference(model, 1).values(made[0], model.outputs)  # raises, and says why
-    others = [*given, *(sample for sample in made if id(sample) in valid)]
-    return points, [sample for sample in others if all(sample is not p for p in points)]
+    unlike = {_shapes(call): call for call in made if id(call) in valid}
+    others = make_samples(model, indices, given, rng) if len(given) == 1 else given
+    return points, [s for s in (*others, *unlike.values()) if all(s is not p for p in points)]
+
+
+def _volume(model: Model) -> Callable[[_At], int]:
+    """How many elements all of a call's values have, but for those of sizes that are found."""
+    specs = (model.spec(name) for node in model.nodes for name in node.output if name)
+    counts = Counter(math.prod(spec.dims) for spec in specs if not spec.opaque)
+    total = sum(n * size for size, n in counts.items() if all(s.given for s in symbols_in([size])))
+    return lambda at: int(total.fold(at.get)) if isinstance(total, Dim) else total
+
+
+def _larger(largest: _At, volume: Callable[[_At], int]) -> list[_At]:
+    """If even that is tiny: the kernels that suit it would be slow on the large calls to come."""
+    at, growing = largest, [symbol for symbol in largest if symbol.usual]
+    for symbol in [s for s in growing if not s.axis] * 6 or growing * 6:
+        if volume(at) < _ENOUGH:
+            at = at | {symbol: symbol.nearest(2 * at[symbol])}
+    return [at] * (at != largest)
+
+
+def _corners(
+    symbols: list[Symbol], affordable: Callable[[_At], bool], rng: np.random.Generator
+) -> Iterator[_At]:
+    """The least, the largest, each top with the others' bottoms, and somewhere in between.
+
+    An open dimension goes to its top only where that is cheap, and else a little past the usual.
+    """
+    lows = {s: s.low for s in symbols}
+    yield lows
+    yield {s: s.low if s.usual else int(s.high) for s in symbols}
+    for s in symbols:
+        usual = max(s.usual, default=s.high)
+        tops = (
+            lows | {s: s.nearest(n)} for n in (s.high, usual * 1.3 + 2) if n <= _FAR * usual + 2
+        )
+        yield next((at for at in tops if not s.usual or affordable(at)), lows)
+    yield {s: _between(s, rng.uniform(0.4, 0.8) if s.usual else rng.random()) for s in symbols}
+
+
+def _under_ceilings(at: _At) -> _At:
+    """With the largest of a sum that is too large made smaller."""
+    for total, most in (ceiling for symbol in at for ceiling in symbol.ceilings):
+        for s in sorted(total.symbols, key=lambda each: (-at[each], each.name)):
+            at = at | {s: s.nearest(at[s] - max(total.fold(at.get) - most + s.step - 1, 0))}
+    return at
 
 
 def fitted(model: Model, as_asked: Model, given: list[Arrays]) -> list[Arrays]:
@@ -111,7 +164,7 @@ def record(model: Model, points: Sequence[Arrays]) -> None:
 
 def _between(symbol: Symbol, part: float) -> int:
     shift = 1 - min(symbol.low, 1)
-    low, high = symbol.low + shift, symbol.high + shift
+    low, high = symbol.low + shift, max(symbol.usual, default=symbol.high) + shift
     return symbol.nearest(low * (high / low) ** part - shift)
 
 
@@ -128,6 +181,10 @@ def _resized(value: object, spec: TensorSpec) -> object:
 def _is_sized(spec: TensorSpec) -> bool:
     """Strings can be too, though they have no place in planned memory."""
     return spec.shape is not None and not any(isinstance(size, str) for size in spec.shape)
+
+
+def _shapes(sample: Arrays) -> tuple[object, ...]:
+    return tuple(getattr(value, "shape", None) for value in sample.values())
 
 
 def _elements(sample: Arrays) -> int:

@@ -39,6 +39,7 @@ def conditions(model: Model) -> list[Condition]:
     for node in model.nodes:
         if (requires := record(node).requires) and model.mentions(node.input):
             with contextlib.suppress(*UNKNOWN):
-                found += [Condition(t, (a, b), node) for t, a, b in requires(Site(node, model))]
+                for test, one, other in requires(Site(node, model)):
+                    found.append(Condition(test, (one, other), node))
     open_ones = (c for c in dict.fromkeys(found) if c.symbols and c.sides[0] != c.sides[1])
     return [c for c in open_ones if all(symbol.given for symbol in c.symbols)]

@@ -15,7 +15,7 @@ from collage.runtime.spec import NATIVE_DTYPES, Arrays, TensorSpec, format_shape
 from collage.settings.options import Options
 from collage.settings.sizes import ONLY_INPUT, Shape, describe
 
-_UNNAMED = "?"
+UNNAMED = "?"
 _Known = dict[str, tuple[Any, str]]
 """Each dimension's size, and the flag that gave it."""
 
@@ -36,10 +36,10 @@ def fix_sizes(
     _check_dimensions(options.dims, specs)
     dims = dict(options.dims)
     for name, own in asked.items():
-        specs[name] = _with_ranges(specs[name], own, dims, _names_in(specs))
+        specs[name] = _with_ranges(specs[name], own, dims, names_in(specs))
     dims |= found or {}
     for name, default in model.defaults.items():
-        others = _names_in({n: spec for n, spec in specs.items() if n not in model.defaults})
+        others = names_in({n: spec for n, spec in specs.items() if n not in model.defaults})
         sized = any(size in dims and size not in others for size in specs[name].shape or ())
         if not sized and name not in asked and not any(name in sample for sample in samples):
             specs[name] = replace(specs[name], shape=default.shape)
@@ -94,14 +94,22 @@ def by_name(values: Mapping[str, Any], model: Model, flag: str, example: str) ->
     return {name or required[0]: value for name, value in values.items()}
 
 
-def _names_in(specs: Mapping[str, TensorSpec]) -> list[str]:
+def names_in(specs: Mapping[str, TensorSpec]) -> list[str]:
     sizes = (size for spec in specs.values() for size in spec.shape or ())
-    return list(dict.fromkeys(s for s in sizes if isinstance(s, str) and s != _UNNAMED))
+    return list(dict.fromkeys(s for s in sizes if isinstance(s, str) and s != UNNAMED))
+
+
+def name_for(value: str, axis: int, taken: list[str]) -> str:
+    """For a dimension that the model does not name."""
+    name = re.sub(r"\W+", "_", f"{value}_{axis}")
+    while name in taken:
+        name += "_"
+    return name
 
 
 def _check_dimensions(dims: Mapping[str, object], specs: Mapping[str, TensorSpec]) -> None:
-    names = _names_in(specs)
-    unnamed = [spec for spec in specs.values() if spec.shape is None or _UNNAMED in spec.shape]
+    names = names_in(specs)
+    unnamed = [spec for spec in specs.values() if spec.shape is None or UNNAMED in spec.shape]
     if dims and unnamed and not names:
         raise OptionError(
             f"--dim names {next(iter(dims))!r}, but the model's dimensions have no names. "
@@ -115,13 +123,11 @@ def _with_ranges(
     spec: TensorSpec, shape: Shape, dims: dict[str, int | range | str], taken: list[str]
 ) -> TensorSpec:
     """With a name for each dimension that `shape` gives a range, which goes into `dims`."""
-    sizes = list([_UNNAMED] * len(shape) if spec.shape is None else spec.shape)
+    sizes = list([UNNAMED] * len(shape) if spec.shape is None else spec.shape)
     for axis, span in enumerate(shape[: len(sizes)]):
         if isinstance(span, range) and isinstance(name := sizes[axis], str):
-            if name == _UNNAMED:
-                name = re.sub(r"\W+", "_", f"{spec.name}_{axis}")
-                while name in taken or name in dims:
-                    name += "_"
+            if name == UNNAMED:
+                name = name_for(spec.name, axis, [*taken, *dims])
             if (earlier := dims.setdefault(name, span)) != span:
                 raise OptionError(
                     f"The dimension {name!r} is given as both {describe(earlier)} and "
@@ -172,13 +178,13 @@ def _bind(
     if len(shape) != len(spec.shape) or any(
         isinstance(d, int) and n not in (d, None) for d, n in pairs
     ):
-        words = tuple(_UNNAMED if size is None else describe(size) for size in shape)
+        words = tuple(UNNAMED if size is None else describe(size) for size in shape)
         raise OptionError(
             f"{flag} gives {spec.name!r} the shape {format_shape(words)}, but the model takes "
             f"{format_shape(spec.shape)}. Change only the sizes that are not numbers there."
         )
     for symbol, size in pairs:
-        if isinstance(symbol, str) and symbol not in (_UNNAMED, *varying) and isinstance(size, int):
+        if isinstance(symbol, str) and symbol not in (UNNAMED, *varying) and isinstance(size, int):
             _set(symbol, size, f"{flag} for {spec.name!r}", sizes)
     return tuple(d if d in varying or not isinstance(n, int) else n for d, n in pairs)
 
@@ -212,9 +218,9 @@ def _missing(specs: list[TensorSpec], sizes: Mapping[str, object]) -> OptionErro
     names, flags = {}, {}
     for spec in specs:
         for symbol in spec.shape or ():
-            if isinstance(symbol, str) and symbol != _UNNAMED and symbol not in sizes:
+            if isinstance(symbol, str) and symbol != UNNAMED and symbol not in sizes:
                 names[symbol] = flags[f"--dim {shlex.quote(f'{symbol}=SIZE')}"] = True
-        if spec.shape is None or _UNNAMED in spec.shape:
+        if spec.shape is None or UNNAMED in spec.shape:
             names[f"the unnamed ones of {spec.name!r}"] = True
             flags[_shape_flag(spec)] = True
     return OptionError(

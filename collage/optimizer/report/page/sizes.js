@@ -42,10 +42,11 @@ function sizesAccount(model, actions) {
   const { report } = model,
     { ranges, points, placements } = report;
   const steps = new Map(Object.entries(report.steps ?? {}));
-  const range = ([name, [low, high]]) => [
-    name,
-    `${low} to ${high}${steps.get(name) > 1 ? `, in steps of ${steps.get(name)}` : ""}`,
-  ];
+  const range = ([name, [low, high]]) => {
+    const step = steps.get(name) ?? 1;
+    const ends = high + step >= 2 ** 31 ? `${low} or more` : `${low} to ${high}`;
+    return [name, step > 1 ? `${ends}, in steps of ${step}` : ends];
+  };
   const row = (point) => {
     const { speedup, placement } = point;
     const settings = {
