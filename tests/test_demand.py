@@ -2,19 +2,22 @@
 
 import contextlib
 import random
+from dataclasses import replace
 
 import encoders
 import numpy as np
 import pytest
 from encoders import APART, ENDS, HIDING, MASKS, MIDDLES, awkward, batch, encoder
-from models import assert_same, expected, parse
+from models import assert_same, expected, normal, parse
 
 import collage
 from collage.errors import GuardFailed
 from collage.graph.rows import independent
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.optimizer.frontend.job import prepare, rewritten
+from collage.optimizer.report.terminal import summary
 from collage.optimizer.rewrites.rule import raced_rules
+from collage.runtime.format import archive
 from collage.settings.options import Options
 
 RANGES = {"b": "1..4", "s": f"1..{encoders.LONGEST}"}
@@ -153,3 +156,35 @@ def test_what_is_not_read_is_zero_on_an_engine_too(read, kept):
 def test_a_wrong_read_is_refused_with_the_fix(read, words):
     with pytest.raises(collage.OptionError, match=words):
         collage.optimize(encoder(sizes="2,9"), read=read, dry_run=True)
+
+
+@pytest.mark.slow
+def test_the_summary_gives_the_flag_that_would_pay():
+    call = batch([80, 2, 3, 2])
+    options = {"backends": "tvm-tiled", "search": "op", "rewrites": "off", "inputs": call}
+    report = collage.optimize(encoder(sizes="4,80"), **options).report
+    assert report["could_read"]["read"] == ["y[mask]"]
+    assert "--read 'y[mask]' would make this about" in summary(report)
+
+
+def test_a_batch_in_pieces_gives_the_whole_one_s_answers(tmp_path):
+    text = """g (float[b,5] x, int64[b] at, float[5] shift) => (y, z) {
+        y = Add(x, shift)  z = Gather(table, at) }"""
+    model = parse(text, table=normal(4, 4096))
+    made = collage.optimize(model, backends="tvm", search="op", dims="b=1..40").contents
+    assert made.pieces.inputs == ("x", "at")
+    archive.write(replace(made, pieces=replace(made.pieces, elements=20)), tmp_path / "m.collage")
+    module = collage.load(tmp_path / "m.collage", threads=1)
+    for rows in (1, 4, 5, 39, 40):
+        call = {"x": normal(rows, 5), "at": np.arange(rows) % 4, "shift": normal(5)}
+        own = np.empty((rows, 5), "f")
+        assert_same(module.run(call), want := expected(model, call))
+        assert_same(module.run(call, into={"y": own}) | {"y": own}, want)
+    assert module.stats == {"calls": 10, "fallback_calls": 0, "guarded_calls": 0}
+    with pytest.raises(collage.InputError, match="holds 4"):
+        module.run(call | {"at": np.r_[call["at"][1:], 4]})
+
+
+def test_a_batch_whose_rows_affect_each_other_stays_whole():
+    model = parse("g (float[b,5] x) => (y) { y = Softmax<axis=0>(x) }")
+    assert not collage.optimize(model, backends="tvm", search="op", dims="b=1..9").contents.pieces

@@ -65,6 +65,11 @@ def behind(
     return None
 
 
+def batch_of(model: Model) -> Symbol | None:
+    """The size that is `independent`, if one is."""
+    return next((each for each in model.symbols if each.given and independent(model, each)), None)
+
+
 def independent(model: Model, symbol: Symbol) -> bool:
     """Whether a call can be cut along that size, or calls be stacked, with the same answers.
 

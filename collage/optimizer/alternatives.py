@@ -8,18 +8,17 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from collage.errors import CheckError, GuardFailed, ModelError, OptionError
-from collage.graph import sizes
 from collage.graph.model import Model
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.optimizer.accuracy.tolerance import at_full_accuracy
 from collage.optimizer.built import Built
-from collage.optimizer.frontend.importer import work_of
 from collage.optimizer.frontend.job import Job, rewritten
 from collage.optimizer.pipeline import Run, Start
 from collage.optimizer.placement.replay import FIX
 from collage.optimizer.placement.search.evolution import INTERRUPTED
 from collage.optimizer.report.read import Replay
 from collage.optimizer.rewrites.rule import NoMatch, raced_rules
+from collage.optimizer.unread import could_read
 from collage.runtime.compare import Tolerance, compare
 from collage.runtime.jobs import Trial
 from collage.runtime.program import Program
@@ -46,6 +45,10 @@ class Considered:
     matched: bool | None = None
     """Whether the model has its pattern at all, if that was looked for."""
 
+    @property
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -54,6 +57,8 @@ class Choice:
     placed: list[Built]
     """Every graph that was."""
     interrupted: bool
+    unread: dict[str, Any] | None = None
+    """The report's `could_read`."""
 
     @property
     def final(self) -> bool:
@@ -62,9 +67,9 @@ class Choice:
 
     @property
     def report(self) -> dict[str, Any]:
-        report, rows = self.best.contents.report, map(asdict, self.considered)
-        known = [{key: value for key, value in row.items() if value is not None} for row in rows]
+        report, known = self.best.contents.report, [row.as_json for row in self.considered]
         stopped = {"stopped": INTERRUPTED} if self.interrupted else {}
+        report = report | ({"could_read": self.unread} if self.unread else {})
         return report | {"rewrites": known, "search": report["search"] | stopped}
 
 
@@ -83,7 +88,7 @@ def fastest(job: Job, start: Start, options: Options, progress: Progress) -> Cho
             if (
                 mode != "on"
                 and rule.worth > 1
-                and (share := _saved_share(best, job.model)) < _WORTH_PLACING
+                and (share := max(best.saved_shares(job.model))) < _WORTH_PLACING
             ):
                 raise NotImplementedError(f"it could save only {max(share, 0):.1%} of the time")
             progress.say(f"With the rewrite {name}")
@@ -102,7 +107,8 @@ def fastest(job: Job, start: Start, options: Options, progress: Progress) -> Cho
                 Considered(name, used, speedup, None if used else "which is too little", True)
             )
             best = built if used else best
-    return Choice(best, considered, placed, interrupted)
+    hint = None if interrupted else could_read(best, options)
+    return Choice(best, considered, placed, interrupted, hint)
 
 
 def replayed(job: Job, start: Start, options: Options, replay: Replay) -> Choice:
@@ -145,18 +151,6 @@ def _check_answers(job: Job, original: Run) -> None:
             fault = got if isinstance(got, Exception) else compare(got, wanted, tolerance).fault
             if fault and not isinstance(fault, GuardFailed):
                 raise NotImplementedError(f"it does not give the model's answers: {fault}")
-
-
-def _saved_share(built: Built, model: Model) -> float:
-    """Of the time, at the size where it is most, if each node's time goes with its work."""
-    before, after = ({n.name: work_of(n, m) for n in m.nodes} for m in (built.job.model, model))
-    shares = []
-    for point, times in enumerate(built.node_ms):
-        old, new = ({n: sizes.at(w, point) for n, w in each.items()} for each in (before, after))
-        total, rate = sum(times.values()), sum(times.values()) / max(sum(old.values()), 1)
-        kept = (times[n] * new[n] / max(old[n], 1) if n in old else rate * new[n] for n in new)
-        shares.append(1 - sum(kept) / total if total else 0.0)
-    return max(shares)
 
 
 def _speedup(built: Built, over: Built, original: Run) -> float:

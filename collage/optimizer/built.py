@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from collage.backends.api import Engine
+from collage.graph import sizes
+from collage.graph.model import Model
+from collage.optimizer.frontend.importer import work_of
 from collage.optimizer.frontend.job import Job
 from collage.optimizer.placement.levels import Search
 from collage.runtime.format.archive import Branch, Choice, Contents
@@ -36,6 +39,17 @@ class Built:
     """Each group's cost, divided among its nodes."""
     unraced: list[frozenset[str]]
     """The backends that their costs have kept from racing alone."""
+
+    def saved_shares(self, model: Model) -> list[float]:
+        """What another graph would save at each point, if each node's time goes with its work."""
+        before, after = ({n.name: work_of(n, m) for n in m.nodes} for m in (self.job.model, model))
+        shares = []
+        for point, times in enumerate(self.node_ms):
+            old, new = ({n: sizes.at(w, point) for n, w in own.items()} for own in (before, after))
+            total, rate = sum(times.values()), sum(times.values()) / max(sum(old.values()), 1)
+            kept = (times[n] * new[n] / max(old[n], 1) if n in old else rate * new[n] for n in new)
+            shares.append(1 - sum(kept) / total if total else 0.0)
+        return shares
 
 
 def by_node(search: Search) -> dict[str, float]:

@@ -13,7 +13,7 @@ import onnx
 
 from collage.errors import ModelError, disk_full
 from collage.graph.model import Model
-from collage.optimizer import pipeline
+from collage.optimizer import pieces, pipeline
 from collage.optimizer.alternatives import Choice, fastest, replayed
 from collage.optimizer.built import Built, Needs, all_needs, joined
 from collage.optimizer.frontend.load import model_file
@@ -60,6 +60,9 @@ def optimize(
             while True:
                 chosen, faults = _chosen(plan, options, progress, signals, contenders)
                 contents, first = replace(_joined(plan, chosen, faults), fixed=fixed), chosen[0][1]
+                contents = _in_pieces(
+                    contents, plan, options, None if first.interrupted else worker
+                )
                 races = _raced(contents, plan, first, options, worker, progress)
                 if contenders or not (contenders := _underrated(first.best, races)):
                     break
@@ -77,6 +80,14 @@ def optimize(
         if all(choice.final for _, choice in chosen) and not _winner(races[0]):
             results.keep(contents)  # another run has no reason to do better
         return contents
+
+
+def _in_pieces(
+    contents: Contents, plan: Plan, options: Options, worker: JobRunner | None
+) -> Contents:
+    cut, row = pieces.chosen(contents, [part.job for part in plan.parts], options, worker)
+    rewrites = [*contents.report["rewrites"], row.as_json]
+    return replace(contents, pieces=cut, report=contents.report | {"rewrites": rewrites})
 
 
 def _winner(race: Race) -> str | None:

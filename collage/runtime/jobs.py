@@ -242,6 +242,18 @@ class Bench:
         return outcome, None if outcome.fault else instance
 
 
+def race_pieces(contents: archive.Contents, call: Arrays, limits: list[int]) -> list[float]:
+    """A worker's job: the milliseconds of a call, with pieces of each of those sizes."""
+    module = RuntimeModule(contents, contents.threads)
+
+    def run(elements: int) -> None:
+        module._cut_at(elements)
+        module.run(call)
+
+    rounds = timing.race([functools.partial(run, each) for each in limits], _MIN_ROUNDS, 0.0)
+    return list(map(statistics.median, rounds))
+
+
 def _record(outcome: Outcome, verdict: Verdict) -> None:
     for name, error in verdict.errors.items():
         outcome.errors[name] = max(error, outcome.errors.get(name, 0.0))

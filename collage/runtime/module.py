@@ -66,7 +66,7 @@ class RuntimeModule:
         self._unfit = self._lacks() if fallback else None
         self._on_host = kind.is_host or bool(self._unfit)
         # On a GPU a pool of streams says who has to wait.
-        self._routing = Routing(contents, needs, 0 if kind.is_host else _NO_LIMIT)
+        self._routing = Routing(contents, needs, 0 if kind.is_host else _NO_LIMIT, self.threads)
         self._outputs = contents.program.outputs
         new_device = functools.partial(kind, self.threads, self._index, True, cuda_graphs)
         self._programs = Programs(contents, self._routing, new_device)
@@ -110,6 +110,10 @@ class RuntimeModule:
         placed, guarded = (0, 0) if self._unfit else native().counts(self._native.address)
         others = self._engine.calls if self._engine else 0
         return {"calls": placed + others, "fallback_calls": others, "guarded_calls": guarded}
+
+    def _cut_at(self, elements: int) -> None:
+        """To try another size of piece, as in `Pieces`."""
+        native().cut_at(self._native.address, elements * self.threads)
 
     @property
     def target(self) -> str:

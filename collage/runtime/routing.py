@@ -6,7 +6,7 @@ import numpy as np
 
 from collage.errors import OptionError
 from collage.runtime import positions, state
-from collage.runtime.format.archive import Branch, Contents
+from collage.runtime.format.archive import Branch, Contents, Pieces
 from collage.runtime.native.arrays import type_number
 from collage.runtime.native.table import Places, counted, each, text
 from collage.runtime.program import BaseProgram, Program
@@ -16,8 +16,13 @@ from collage.runtime.spec import TensorSpec, format_shape
 class Routing:
     """For one level of CPU. Its programs are numbered in the order of its routes."""
 
-    def __init__(self, contents: Contents, needs: object, most_seats: int = 0) -> None:
-        """`most_seats` is how many callers a program takes at once. With 0, that goes by cores."""
+    def __init__(
+        self, contents: Contents, needs: object, most_seats: int = 0, threads: int | None = None
+    ) -> None:
+        """`most_seats` is how many callers a program takes at once. With 0, that goes by cores.
+
+        So does the size of a batch's pieces, unless there is a number of `threads`.
+        """
         self.routes = [route for route in contents.routes if route.needs == needs]
         self.programs = [(route, program) for route in self.routes for program in route.programs]
         self.inputs, self.outputs = contents.inputs, contents.program.outputs
@@ -49,6 +54,8 @@ class Routing:
             *text("; ".join(dict.fromkeys(cases))),
             len(self.programs),
             most_seats,
+            *self._pieces(contents.pieces or Pieces((), 0)),
+            threads or 0,
         ]
         count = iter(range(len(self.programs)))
         numbers += each(self._route(route, count) for route in self.routes)
@@ -61,6 +68,11 @@ class Routing:
     def is_reserve(self, route: Branch) -> bool:
         """Whether it gets only the calls that an earlier route has passed on."""
         return next(other for other in self.routes if other.when == route.when) is not route
+
+    def _pieces(self, pieces: Pieces) -> list[int]:
+        ranges = (own for route in self.routes for own in route.ranges.values())
+        most = min((r.high for r in ranges if r.input in pieces.inputs and not r.axis), default=0)
+        return [*counted([self._at[name] for name in pieces.inputs]), pieces.elements, most]
 
     def _route(self, route: Branch, count: Iterator[int]) -> list[int]:
         place, at, specs = Places(self.symbols(route)), self._at, route.program.inputs

@@ -6,6 +6,7 @@ import importlib.util
 import statistics
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,9 @@ def _against(
             Contestant(name, path.resolve(), loaded.threads, target, precision, rtol)
             for name, path in paths.items()
         ]
-        result = _race(entries, inputs, outputs, rounds, Path(folder))
+        result = _race(
+            entries, inputs, outputs, rounds, Path(folder), loaded.contents.metadata.get("read", ())
+        )
     if (error := min(peer["relative_error"] for peer in result["peers"].values())) > _UNLIKE:
         warnings.warn(
             f"{source} answers differently from the module (relative error {error:.1e}). Unless "
@@ -127,7 +130,12 @@ def _difference(graph: onnx.GraphProto, inputs: Arrays, outputs: Arrays) -> str 
 
 
 def _race(
-    entries: list[Contestant], inputs: Arrays, outputs: Arrays, rounds: int, folder: Path
+    entries: list[Contestant],
+    inputs: Arrays,
+    outputs: Arrays,
+    rounds: int,
+    folder: Path,
+    partly_read: Sequence[str],
 ) -> dict[str, Any]:
     """Each runs in its own process. They take turns, each starting once the last has gone quiet."""
     workers: dict[str, tuple[Worker, Contestant]] = {}
@@ -147,6 +155,7 @@ def _race(
             if answers.keys() != outputs.keys():
                 left_out[name] = "it gives the outputs other names"
                 continue
+            answers |= {n: np.where(outputs[n] == 0, outputs[n], answers[n]) for n in partly_read}
             settings[name] = worker.call(contestant.settings, timeout=_TIMEOUT_SECONDS)
             errors[name] = max(compare(outputs, answers, Tolerance(0.0)).errors.values())
             workers[name] = worker, contestant

@@ -13,7 +13,7 @@ from collage.optimizer.frontend.load import Source, load
 from collage.optimizer.frontend.samples import read_given
 from collage.optimizer.frontend.shapes.inputs import by_name
 from collage.optimizer.rewrites.clean import clean
-from collage.optimizer.rewrites.rule import raced_rules
+from collage.optimizer.rewrites.rule import PIECES, raced_rules
 from collage.runtime.spec import Arrays
 from collage.settings.options import ALL, NATIVE, Options
 from collage.settings.reads import Read
@@ -47,7 +47,7 @@ class Plan:
 
 
 def planned(source: Source, options: Options, target: Callable[[], str]) -> Plan:
-    if unknown := options.rewrite_modes.keys() - {ALL, *(known := raced_rules())}:
+    if unknown := options.rewrite_modes.keys() - {ALL, *(known := [*raced_rules(), PIECES])}:
         raise OptionError(f"--rewrites names {min(unknown)!r}. Choose from: {', '.join(known)}.")
     plan, levels = _for_one_cpu(source, options, target), options.levels
     parts = [

@@ -28,6 +28,7 @@ def with_reads(model: Model, reads: Iterable[Read]) -> None:
     for read in reads:
         _check(model, read)
         by_output[read.output].append(read)
+    model.metadata = model.metadata | ({"read": list(by_output)} if by_output else {})
     for name, own in by_output.items():
         whole = model.fresh(f"{name}/whole")
         model.nodes = [renamed(node, {name: whole}) for node in model.nodes]

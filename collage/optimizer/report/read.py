@@ -9,6 +9,7 @@ from typing import Any
 from collage.errors import OptionError
 from collage.optimizer.placement.replay import FIX
 from collage.optimizer.report.data import FORMAT
+from collage.optimizer.rewrites.rule import PIECES
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ def read_placement(source: Path | Mapping[str, Any], when: str = "") -> Replay:
         others = {each["when"]: each for each in dict(report).get("branches", ())}
         report, plain = others.get(when, report), others.get(when_guarded(when))
         used = [str(each["name"]) for each in report.get("rewrites", ()) if each["used"]]
+        used = [name for name in used if name != PIECES]  # which is chosen afresh
         version, replay = (
             int(report["format"]),
             Replay(groups(report), used, plain and groups(plain)),

@@ -1,6 +1,7 @@
 """Reports as text. Names come from users' models, so they are never read as markup or escapes."""
 
 import json
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -123,6 +124,12 @@ def _rewrites(report: Report) -> list[tuple[str, str]]:
         raced = f"{each['speedup']:.2f} times as fast" if "speedup" in each else ""
         why = ", ".join(filter(None, [raced, each.get("reason")]))
         texts.append(f"{each['name']}: {'used' if each['used'] else 'not used'}, {why}")
+    if found := report.get("could_read"):
+        flags = " ".join(f"--read {shlex.quote(each)}" for each in found["read"])
+        texts.append(
+            f"if your program ignores the padded positions, {flags} would make this about "
+            f"{found['speedup']:.1f} times as fast"
+        )
     return [("" if index else "Rewrites", text) for index, text in enumerate(texts)]
 
 

@@ -16,6 +16,9 @@ from collage.graph.sizes import Undecided
 from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 
+PIECES = "pieces"
+"""The rewrite that edits no graph: the module runs a large batch a few rows at a time."""
+
 Step = Callable[[onnx.NodeProto], list[onnx.NodeProto] | None]
 """Gives any new nodes, if it has dealt with this one."""
 

@@ -50,6 +50,16 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Pieces:
+    """How a large batch is cut, to run a few of its rows at a time."""
+
+    inputs: tuple[str, ...]
+    """Those that have its rows along their first axes, as all the outputs do."""
+    elements: int
+    """For each thread, the most that one of them has in a piece of more than one row."""
+
+
+@dataclass(frozen=True)
 class Branch:
     """The programs for calls that go one way, on one level of CPU. See `Contents` for fields."""
 
@@ -114,6 +124,7 @@ class Contents:
     """By symbol, the kernels as object files, from which a C library is linked."""
     plain: Program | None = None
     """For calls that fail a guard, at any size. With none, they go on to the next branch."""
+    pieces: Pieces | None = None
 
     @property
     def levels(self) -> list[dict[str, Any]]:
@@ -199,6 +210,7 @@ def write(contents: Contents, path: Path) -> None:
         first, *branches = map(_described, contents.every_branch)
         optional: dict[str, Any] = {"restored": contents.restored, "state": contents.state}
         optional |= {"branches": branches, "fixed": contents.fixed, "declared": contents.declared}
+        optional["pieces"] = contents.pieces
         optional["objects"] = {
             symbol: add(f"objects/{number}.gz", gzip.compress(code, 1, mtime=0))
             for number, (symbol, code) in enumerate(contents.objects.items())
@@ -283,6 +295,8 @@ def read(path: Path) -> Contents:
             graph_weights=tuple(manifest["graph_weights"]),
             metadata=manifest.get("metadata", {}),
             state=manifest.get("state", {}),
+            pieces=(cut := manifest.get("pieces"))
+            and Pieces(tuple(cut["inputs"]), cut["elements"]),
             fixed=manifest.get("fixed", {}),
             branches=tuple(branches),
             objects=StoredObjects(file, "objects"),

@@ -17,7 +17,7 @@ FOLDER = Path(__file__).parent
 BUILT = FOLDER / "built"
 CORE = [
     FOLDER / f"{name}.cc"
-    for name in ["call", "context", "machine", "memory", "module", "pool", "route"]
+    for name in ["call", "context", "machine", "memory", "module", "pieces", "pool", "route"]
 ]
 CORE += [FOLDER / "stream.cc"]
 """What needs no Python."""

@@ -29,6 +29,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the paramete
     "disturb": (None, c_void_p, c_void_p, c_int64, c_int),
     "module": (c_void_p, c_void_p, py_object),
     "drop_module": (None, c_void_p),
+    "cut_at": (None, c_void_p, c_int64),
     "forget_seats": (None, c_void_p),
     "counts": (py_object, c_void_p),
     "server": (py_object, c_void_p),

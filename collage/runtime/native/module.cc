@@ -23,6 +23,9 @@ Module::Module(const int64_t* table) {
   seats_.resize(in.number()), defaults.resize(inputs.size());
   most_seats_ = in.number();
   if (!most_seats_) most_seats_ = std::max(2 * pool_cores(), 4);
+  pieces = {in.list(), in.number(), in.number()};
+  const int64_t threads = in.number();
+  pieces.elements *= threads ? threads : pool_cores();
   in.each(routes_, [&](Route& route) { route.read(in); });
 
   [[maybe_unused]] static const int once = pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); });
@@ -60,8 +63,16 @@ Status Module::choose(Call& call, bool blanks, Choice* choice) const {
 }
 
 Status Module::run(Call& call, bool blanks) {
+  bool guarded = false;
+  const int64_t count = blanks ? 1 : count_pieces(call);
+  const Status status = count > 1 ? run_in_pieces(call, count, &guarded) : run_whole(call, blanks, &guarded);
+  if (!status) ++calls, guarded_calls += guarded;
+  return status;
+}
+
+Status Module::run_whole(Call& call, bool blanks, bool* guarded) {
   Choice choice;
-  for (bool guarded = false;; guarded = true, call.retract()) {
+  for (;; *guarded = true, call.retract()) {
     Seat seat;
     Status status;
     if ((status = choose(call, blanks, &choice)) || (status = borrow(choice.program->number, call, &seat))) return status;
@@ -74,7 +85,6 @@ Status Module::run(Call& call, bool blanks) {
       status = call.delegate(seat.runner, route, call);
     }
     give_back(choice.program->number, &seat);
-    if (!status) ++calls, guarded_calls += guarded;
     if (status != kGuardFailed) return status;
   }
 }

@@ -27,6 +27,11 @@ class Module {
     const Program* program = nullptr;
   };
 
+  struct Pieces {
+    List inputs;                  // those that are cut, along their first axes
+    int64_t elements, most_rows;  // the most that one of them has in a piece, and in a call that is cut
+  };
+
   explicit Module(const int64_t* table);
   Module(const Module&) = delete;
   virtual ~Module();
@@ -48,6 +53,7 @@ class Module {
   List past_flag_shape;
   List position_axes;         // of each output, or -1
   const char* no_positions;   // why those are not known, or empty
+  Pieces pieces;
   std::atomic<int64_t> calls{0}, guarded_calls{0};
 
  protected:
@@ -61,6 +67,9 @@ class Module {
     int64_t made = 0, tickets = 0, turn = 0;
   };
 
+  Status run_whole(Call& call, bool blanks, bool* guarded);
+  int64_t count_pieces(const Call& call) const;
+  Status run_in_pieces(Call& call, int64_t count, bool* guarded);
   Status borrow(int64_t program, Call& call, Seat* seat);
   void give_back(int64_t program, const Seat* seat);
   static void before_fork();

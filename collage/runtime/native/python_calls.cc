@@ -232,6 +232,8 @@ Module* collage_module(const int64_t* table, PyObject* fields) { return new Pyth
 
 void collage_drop_module(Module* module) { delete module; }
 
+void collage_cut_at(Module* module, int64_t elements) { module->pieces.elements = elements; }
+
 void collage_forget_seats(Module* module) { module->forget(); }
 
 PyObject* collage_counts(Module* module) { return Py_BuildValue("LL", module->calls.load(), module->guarded_calls.load()); }

@@ -96,7 +96,7 @@ class _Writer:
         return "\n".join(['#include "services.h"', "namespace collage {", *lines, "}\n"])
 
     def _level(self, needs: dict[str, Any]) -> str:
-        routing = Routing(self._contents, needs)
+        routing = Routing(self._contents, needs, threads=usual_threads(self._contents))
         features = (_item(_text(flag), *_FEATURES[flag]) for flag in needs["flags"])
         programs = [self._program(routing, *pair) for pair in routing.programs]
         table = self._array("int64_t", _numbers(routing.numbers.tolist()))
