@@ -136,6 +136,25 @@ def test_a_lead_that_is_small_or_unsteady_is_a_tie(theirs, begins, advises):
     assert ("--max-error" in line) == advises
 
 
+@pytest.mark.parametrize(
+    ("precision", "budgets", "advice"),
+    [
+        ("fp32", [], " --precision fp16 could help."),
+        ("fp16", [], ""),
+        ("fp32", [0.0, 0.01, 0.2], " A larger --max-error could help."),
+        ("fp32", [0.0, 0.01], ""),
+    ],
+)
+def test_a_tie_advises_only_what_has_not_been_tried(precision, budgets, advice):
+    report = {
+        "speedup": verdict.speedup({verdict.MODULE: [1.0], "tensorrt": [1.0]}),
+        "environment": {"target": "cuda", "precision": precision, "versions": {"tensorrt": ""}},
+    }
+    if curve := [{"least_budget": least, "chosen": least == 0.01} for least in budgets]:
+        report["budget"] = {"max_error": 0.05, "curve": curve}
+    assert verdict.line(report).endswith(f"(1.00 to 1.00).{advice}")
+
+
 def test_an_engine_that_left_the_race_before_the_machine_slowed_is_not_the_fastest():
     times = {"onnxruntime": [3.0] * 3, "openvino": [2.0] * 3 + [4.0] * 4}
     found = verdict.speedup(times | {verdict.MODULE: [1.0] * 3 + [2.0] * 4})

@@ -42,7 +42,7 @@ def line(report: Report) -> str:
             "To compare, run collage benchmark MODULE --against MODEL."
         )
     points = [point for point in report.get("points", ()) if point.get("speedup")]
-    text = _claim(found) + (f" at {_sizes(points[0])}" if points else "")
+    text = claim(found) + (f" at {_sizes(points[0])}" if points else "")
     others = [point["speedup"] for point in points[1:]]
     if others:
         least, most = (f"{pick(each['median'] for each in others):.2f}" for pick in (min, max))
@@ -51,10 +51,10 @@ def line(report: Report) -> str:
         unwon = [point for point in points[1:] if outcome(point["speedup"]) != "win"]
         text += "".join(f", a {outcome(p['speedup'])} at {_sizes(p)}" for p in unwon)
     won = all(outcome(each) == "win" for each in (found, *others))
-    return f"{text}." if won else f"{text}. {_advice(report)}"
+    return f"{text}." if won else f"{text}. {_advice(report)}".rstrip()
 
 
-def _claim(found: Report) -> str:
+def claim(found: Report) -> str:
     engine = ENGINES.get(found["over"], found["over"])
     ratio, spread = f"{found['median']:.2f}", f"({found['low']:.2f} to {found['high']:.2f})"
     return {
@@ -69,15 +69,18 @@ def _sizes(point: Report) -> str:
 
 
 def _advice(report: Report) -> str:
-    """The first thing that this run left untried."""
+    """The first thing that this run left untried, if there is one."""
     environment, races = report["environment"], [report, *report.get("points", ())]
     ahead = {r["speedup"]["over"] for r in races if r.get("speedup") and not _wins(r)}
     if missing := sorted(ahead - environment["versions"].keys()):
         return f"Adding {missing[0]} to --backends lets Collage use it."
-    if environment["target"] != "cpu" and environment["precision"] == "fp32":
+    if budget := report.get("budget"):
+        faster = budget["curve"][-1]["least_budget"] > budget["max_error"]
+        return "A larger --max-error could help." * (faster and not budget["curve"][-1]["chosen"])
+    if environment["precision"] != "fp32":  # which allows an error already
+        return ""
+    if environment["target"] != "cpu":
         return "--precision fp16 could help."
-    if "budget" in report:
-        return "A larger --max-error could help."
     return "Allowing a small error could help: try --max-error 0.01 with real --inputs."
 
 
