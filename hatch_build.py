@@ -1,4 +1,4 @@
-"""Builds the native library into the wheel, so that loading a module needs no compiler."""
+"""Builds the native libraries into the wheel, so loading and recording need no compiler."""
 
 import os
 import platform
@@ -14,6 +14,7 @@ sys.path.insert(0, os.fspath(Path(__file__).parent))
 
 from collage.errors import UnavailableError
 from collage.runtime.native import build, glibc
+from collage.tools import bridge
 
 
 class NativeLibrary(BuildHookInterface):
@@ -30,9 +31,10 @@ class NativeLibrary(BuildHookInterface):
             target = f"{platform.machine()}-linux-gnu.{'.'.join(map(str, glibc.OLDEST))}"
             command = [sys.executable, "-m", "ziglang", "c++", "-target", target]
             os.environ["CXX"] = shlex.join(command)
-        library = build.library()
+        libraries = build.library(), bridge.library()
         if version != "editable":
-            place = (build.BUILT / library.name).relative_to(Path(self.root).resolve())
-            build_data["force_include"][str(library)] = str(place)
+            for library in libraries:
+                place = library.relative_to(Path(self.root).resolve())
+                build_data["force_include"][str(library)] = str(place)
             build_data["pure_python"] = False
             build_data["tag"] = f"py3-none-{sysconfig.get_platform().replace('-', '_')}"

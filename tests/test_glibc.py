@@ -28,7 +28,7 @@ def made():
 def test_nothing_in_a_module_or_a_bundle_needs_a_newer_symbol(made, tmp_path):
     _, module = made
     module.save(path := tmp_path / "maths.collage")
-    for kind in ([], ["--c"]):
+    for kind in ([], ["--c"], ["--onnxruntime"]):
         assert main(["bundle", str(path), *kind, "-o", str(tmp_path / "out")]) == 0
     for number, program in enumerate(module.contents.every_program):
         (tmp_path / f"program{number}.so").write_bytes(program.library)
@@ -39,7 +39,7 @@ def test_nothing_in_a_module_or_a_bundle_needs_a_newer_symbol(made, tmp_path):
         for symbol, family, version in re.findall(r" UND (\w+)@([A-Z]+)_([\d.]+)", text):
             assert tuple(map(int, version.split("."))) <= NEWEST[family], (file.name, symbol)
             needs.setdefault(symbol, []).append(text)
-    assert len(files) >= 4 and len(needs["pow"]) >= 2
+    assert len(files) >= 6 and len(needs["pow"]) >= 3
     assert all("[libpthread.so.0]" in text for text in needs["pthread_create"])
 
 

@@ -139,3 +139,15 @@ def test_a_later_version_is_neither_read_nor_changed(tmp_path):
             recorded(tmp_path, model, [picture(5)])
     assert "not being recorded" in str(seen[0].message)
     assert (index.read_text(), len(list(tmp_path.glob("*/*.npz")))) == ("recording 3\n", 1)
+
+
+def test_an_input_is_recorded_as_it_was_before_an_output_was_written_over_it(tmp_path):
+    with collage.install(record=tmp_path):
+        session = ort.InferenceSession(parse(PICTURES).SerializeToString())
+    binding, value = session.io_binding(), ort.OrtValue.ortvalue_from_numpy(np.ones(3, "f"))
+    binding.bind_ortvalue_input("x", value)
+    binding.bind_cpu_input("mode", np.array(0))
+    binding.bind_ortvalue_output("y", value)
+    session.run_with_iobinding(binding)
+    (file,) = tmp_path.glob("*/*.npz")
+    assert (value.numpy()[0], recording.read_call(file)["x"][0]) == (-1, 1)

@@ -4,6 +4,7 @@ import inspect
 import os
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from collage.api.module import Module
@@ -14,7 +15,7 @@ from collage.optimizer.report import verdict
 from collage.optimizer.report.terminal import printable
 from collage.optimizer.report.write import write
 from collage.optimizer.results import Results
-from collage.runtime import host
+from collage.runtime import host, recording
 from collage.runtime.files import check_writable, destination
 from collage.runtime.format.archive import Contents
 from collage.settings.options import DECLARED, Options
@@ -46,6 +47,7 @@ def optimize(
         settings = with_config(config, model, settings)
     options = Options.parse(**settings)
     options.check_together()
+    options, notes = _for_the_bridge(options)
     check_names(options)
     check_gpu(options)
     if options.report:
@@ -56,7 +58,7 @@ def optimize(
     plan = planned(model, options, lambda: choose(options).target)
 
     shown = Progress(progress)
-    for note in plan.notes:
+    for note in (*notes, *plan.notes):
         shown.say(printable(note))
 
     results = None if options.dry_run else Results(plan, options)
@@ -69,6 +71,16 @@ def optimize(
     if results is None:
         return driver.dry_run(plan, options)
     return _finished(driver.optimize(plan, options, shown, results, started), options)
+
+
+def _for_the_bridge(options: Options) -> tuple[Options, list[str]]:
+    """Outside Python only Collage's own kernels run, so no other backend is the default there."""
+    folders = (each for each in options.inputs if isinstance(each, Path))
+    chosen = options.backends or options.pin or options.target == "cuda"
+    if chosen or not any(map(recording.is_bridged, folders)):
+        return options, []
+    note = "The calls came from outside Python, so the module gets only Collage's own kernels."
+    return replace(options, backends=("tvm-tiled",)), [note]
 
 
 def _finished(contents: Contents, options: Options) -> Module:

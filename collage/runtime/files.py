@@ -78,3 +78,14 @@ def _unnamed(folder: Path) -> BinaryIO | None:
 def _is_stream(path: Path) -> bool:
     """Whether it is a device or a pipe, such as /dev/null, which must not be renamed over."""
     return path.exists() and not path.is_file()
+
+
+def modules_in(path: Path) -> list[Path]:
+    """What a user has named: a module's file, or a folder of them."""
+    if not path.exists():
+        raise OptionError(f"{path} does not exist. Name a module, or a folder of them.")
+    if path.suffix == ".onnx":
+        raise OptionError(
+            f"{path} is a model. Make a module of it first: collage optimize {path.name}"
+        )
+    return sorted(path.glob("*.collage")) if path.is_dir() else [path]

@@ -28,7 +28,7 @@ TICKETS = 1 << 64
 NOTE, COPY, GIVEN_AS_BYTES = "model.txt", "model.onnx", "a model given as bytes"
 
 _SAMPLE = 48
-_INDEX, _LOCK, _TEXT = "index.txt", "lock", ".utf8"
+_INDEX, _LOCK, _TEXT, _BRIDGED = "index.txt", "lock", ".utf8", "bridged"
 _CALL = re.compile(r"[0-9a-f]{16}\.npz")
 
 
@@ -132,6 +132,11 @@ def models(recording: Path) -> dict[Path, Path]:
         named, copy = Path(os.fsdecode(note.read_bytes().rstrip(b"\n"))), note.with_name(COPY)
         found[note.parent] = copy if copy.is_file() and not named.is_file() else named
     return found
+
+
+def is_bridged(folder: Path) -> bool:
+    """Whether it has calls from outside Python, to one model or to any of several."""
+    return any(any(folder.glob(pattern)) for pattern in (_BRIDGED, f"*/{_BRIDGED}"))
 
 
 def files(folder: Path) -> tuple[list[Path], list[Path]]:

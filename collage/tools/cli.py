@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 import collage
 from collage.errors import CollageError, OptionError, SpeedupError, UsageError, first_line
 from collage.optimizer.report import terminal
-from collage.runtime.files import check_writable, destination, replacing
+from collage.runtime.files import check_writable, destination, modules_in, replacing
+from collage.runtime.recording import MEGABYTES, read_call
 from collage.settings.declaration import SWITCH
 from collage.settings.options import DECLARED, Options, flag_of
 from collage.tools.outputs import check_output
@@ -27,14 +28,19 @@ _ALSO_SPELLED = {"--dims": "--dim", "--input": "--inputs", "--shapes": "--input-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if arguments is None else arguments
-    settings = vars(_parser().parse_args([_usual_spelling(word) for word in words]))
+    ours = words.index("--") if "--" in words and "exec" in words[:2] else len(words)
+    settings = vars(_parser().parse_args([_usual_spelling(word) for word in words[:ours]]))
+    if settings["command"] is _exec:
+        settings["program"] = words[ours + 1 :]
     command, debug = settings.pop("command"), settings.pop("debug", False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            print(command(**settings), flush=True)
+            if isinstance(result := command(**settings), int):
+                return result
+            print(result, flush=True)
     except BrokenPipeError:  # the reader has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt as signal:
@@ -73,7 +79,6 @@ def _run(module: Path, inputs: Path, output: str, threads: int | None) -> str:
     import numpy as np
 
     from collage.runtime.inputs import write_npz
-    from collage.runtime.recording import read_call
 
     arrays = read_call(inputs)
     path = destination(output, f"{inputs.stem}.outputs.npz")
@@ -117,19 +122,37 @@ def _inspect(module: Path, as_json: bool, html: str | None) -> str:
     return terminal.inspection(contents.report, contents.inputs, contents.program.outputs)
 
 
-def _bundle(module: Path, output: Path, as_c: bool, inputs: Path | None) -> str:
-    from collage.tools import bundle
+def _bundle(
+    modules: list[Path], output: Path, as_c: bool, onnxruntime: bool, inputs: Path | None
+) -> str:
+    from collage.tools import bridge, bundle, c_library
+    from collage.tools.bridge import bundling
 
-    if as_c:
-        from collage.tools import c_library
-
-        name = c_library.write(module, output, inputs)
-        rows = [("Written", output), ("Library", f"lib{name}.so, {name}.h and {name}.weights")]
-        return terminal.table([*rows, ("Try", f"make -C {shlex.quote(str(output))} example")])
-    if inputs:
+    files = [file for path in modules for file in (modules_in(path) if path.is_dir() else [path])]
+    if not files or (as_c and len(files) > 1):
+        raise OptionError("Name a module, or a folder that has some. A C library takes only one.")
+    if inputs and not as_c:
         raise OptionError("--inputs is for the example of a C library. Add --c, or drop it.")
-    requirements = bundle.write(module, output)
-    return terminal.table([("Written", output), ("Requires", ", ".join(requirements))])
+    if as_c and onnxruntime:
+        raise OptionError("--c and --onnxruntime are two kinds of bundle. Choose one.")
+    if as_c:
+        name = c_library.write(files[0], output, inputs)
+        rows = [("Library", f"lib{name}.so, {name}.h and {name}.weights")]
+        rows += [("Try", f"make -C {shlex.quote(str(output))} example")]
+    elif onnxruntime:
+        bundling.write(files, output)
+        library = shlex.quote(str((output / bridge.LIBRARY).absolute()))
+        rows = [("Modules", ", ".join(file.stem for file in files))]
+        rows += [("Use", f"LD_PRELOAD={library} PROGRAM")]
+    else:
+        rows = [("Requires", ", ".join([bundle.write(file, output) for file in files][-1]))]
+    return terminal.table([("Written", output), *rows])
+
+
+def _exec(**settings: Any) -> int:
+    from collage.tools.bridge import execute
+
+    return execute.command(**settings)
 
 
 def _backends(as_json: bool) -> str:
@@ -224,9 +247,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--trace", metavar="TRACE.json", help="write that profile as a Chrome trace")
     add = command(_inspect, "show a module's placement", module=True, as_json=True)
     add("--html", metavar="FILE", help="write it as one page that works offline")
-    add = command(_bundle, "write a folder with a module and just what it needs", module=True)
+    add = command(_exec, "run a program, and record or serve its ONNX Runtime sessions")
+    commands.choices["exec"].usage = "%(prog)s [OPTION ...] [MODULE_OR_FOLDER ...] -- PROGRAM ..."
+    add("modules", type=_path, nargs="*", metavar="MODULE_OR_FOLDER")
+    add("--record", type=_path, metavar="DIR", help="save a sample of its calls there")
+    each = "for each model (default: %(default)s)"
+    add("--record-megabytes", type=float, default=MEGABYTES, metavar="N", help=each)
+    add("--strict", action="store_true", help="fail where ONNX Runtime would take a module's place")
+    add("--stats", type=_path, metavar="FILE", help="write each model's counts of calls, as JSON")
+    add = command(_bundle, "write a folder with modules and just what they need")
+    add("modules", type=_path, nargs="+", metavar="MODULE_OR_FOLDER")
     add("-o", "--output", type=_path, required=True, metavar="DIR")
     add("--c", action="store_true", dest="as_c", help="a C library, which needs no Python")
+    add("--onnxruntime", action="store_true", help="a library to put under ONNX Runtime, likewise")
     add("--inputs", type=_path, metavar="X.npz", help="a call for its example (default: generated)")
     command(_backends, "list the backends, and whether each can be used here", as_json=True)
     add = command(_workloads, "list the built-in models, or write one as ONNX")

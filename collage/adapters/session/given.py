@@ -28,13 +28,14 @@ _HARMLESS_MEMBERS = (
     *("inter_op_num_threads", "intra_op_num_threads", "use_per_session_threads"),
     *("use_deterministic_compute", "only_execute_path_to_fetches", "terminate"),
 )
-_HARMLESS_ENTRIES = (
+HARMLESS_ENTRIES = (
     *("session.intra_op*", "session.inter_op*", "session.force_spinning_stop"),
     *("session.dynamic_block_base", "session.disable_prepacking", "session.use_env_allocators"),
     *("session.use_device_allocator_for_initializers", "session.x64quantprecision", DATA_FOLDER),
     *("memory.enable_memory_arena_shrinkage", "disable_synchronize_execution_providers"),
     "gpu_graph_id",
 )
+"""The bridge to other languages is given these too."""
 _WRITING_FILES = {"enable_profiling": False, "optimized_model_filepath": ""}
 _PROBE = bytes.fromhex("08073a191201675a090a012112040a02080162090a012112040a02080142040a00100d")
 """The ONNX model `g (float[] "!") => (float[] "!") {}`, which has no nodes."""
@@ -118,7 +119,7 @@ def _noting(name: str, own: Callable[..., Any]) -> Callable[..., Any]:
         noted = _NOTED[options] if options in _NOTED else _LATE.setdefault(options, set())
         if not name.endswith("_config_entry"):
             noted.add(name)
-        elif not _listed(key := str(arguments[0]), _HARMLESS_ENTRIES):
+        elif not _listed(key := str(arguments[0]), HARMLESS_ENTRIES):
             noted.add(f"the config entry {key!r}")
         return result
 

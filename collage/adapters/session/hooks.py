@@ -11,6 +11,7 @@ from typing import Any
 
 from collage.adapters.session import values
 from collage.adapters.session.binding import IOBinding
+from collage.adapters.session.recording import Recorder
 from collage.adapters.session.serving import ModuleSession
 from collage.adapters.session.stand_in import StandIn
 from collage.runtime.externals import onnxruntime as engine
@@ -140,9 +141,16 @@ def _observed_async(own: Callable[..., Any]) -> Callable[..., Any]:
 def _observed_binding(own: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(own)
     def run_with_iobinding(session: Any, iobinding: Any, *more: Any, **keywords: Any) -> None:
+        is_seen = isinstance(iobinding, IOBinding | _ObservedBinding)
+        afterwards = [  # an output may be bound over an input
+            each.ahead(iobinding.inputs)
+            if isinstance(each, Recorder)
+            else functools.partial(each, iobinding.inputs)
+            for each in (session.__dict__.get(_OBSERVERS, ()) if is_seen else ())
+        ]
         own(session, iobinding, *more, **keywords)
-        if isinstance(iobinding, IOBinding | _ObservedBinding):
-            _show(session, iobinding.inputs)
+        for each in afterwards:
+            each()
 
     return run_with_iobinding
 

@@ -12,6 +12,7 @@ from collage.adapters.session.opening import Request
 from collage.errors import OptionError
 from collage.runtime import recording
 from collage.runtime.externals import onnxruntime as engine
+from collage.runtime.files import modules_in
 
 PathLike = str | os.PathLike[str]
 
@@ -39,9 +40,15 @@ def install(
     if not isinstance(record_megabytes, int | float) or not 0 < record_megabytes < 1e9:
         raise OptionError(f"record_megabytes must be a number over 0, not {record_megabytes!r}.")
     folder = None if record is None else Path(record).expanduser().absolute()
-    installation = Installation(folder, int(record_megabytes * 1e6), strict)
+    return start(named, folder, int(record_megabytes * 1e6), strict)
+
+
+def start(
+    named: Iterable[Path], record: Path | None, most_bytes: int, strict: bool
+) -> Installation:
+    installation = Installation(record, most_bytes, strict)
     for path in named:
-        if not (files := _files(path)):
+        if not (files := modules_in(path)):
             installation.give_way(path, "it holds no .collage file.")
         for file in files:
             installation.add(file)
@@ -53,16 +60,6 @@ def install(
         kind.__init__ = _intercepting(kind.__init__)
     ACTIVE.append(installation)
     return installation
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise OptionError(f"{path} does not exist. Name a module, or a folder of them.")
-    if path.suffix == ".onnx":
-        raise OptionError(
-            f"{path} is a model. Make a module of it first: collage optimize {path.name}"
-        )
-    return sorted(path.glob("*.collage")) if path.is_dir() else [path]
 
 
 def _intercepting(construct: Callable[..., None]) -> Callable[..., None]:

@@ -4,9 +4,9 @@ import functools
 import random
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from collage.adapters.session import values
 from collage.errors import CollageError
 from collage.runtime import recording
 from collage.runtime.spec import Arrays
+
+T = TypeVar("T")
 
 _CHANCE = random.SystemRandom()  # forked workers must not all draw alike
 _MOST_OUTLINES = 10_000
@@ -38,19 +40,21 @@ class Recorder:
         self._said: set[str] = set()
 
     def __call__(self, feed: Mapping[str, Any]) -> None:
-        if self._failed:
-            return
+        if save := self._guarded(self._consider, feed, False):
+            self._guarded(save)
+
+    def ahead(self, feed: Mapping[str, Any]) -> Callable[[], object]:
+        """For a call that may write over its inputs. Gives what to do once it has worked."""
+        save = self._guarded(self._consider, feed, True)
+        return lambda: save and self._guarded(save)
+
+    def _guarded(self, step: Callable[..., T], *arguments: object) -> T | None:
         try:
-            call = {n: self._array(n, value) for n, value in feed.items() if value is not None}
-            ticket = _CHANCE.getrandbits(64)
-            outline = tuple([(name, array.shape, _switch(array)) for name, array in call.items()])
-            if ticket < self._limit or outline not in self._outlines:
-                if len(self._outlines) < _MOST_OUTLINES:
-                    self._outlines.add(outline)
-                self._consider(call, ticket)
+            return None if self._failed else step(*arguments)
         except (CollageError, LookupError, OSError, TypeError, ValueError) as error:
             self._failed = True
             self._say("Calls", str(getattr(error, "strerror", None) or error))
+            return None
 
     def _array(self, name: str, value: Any) -> Any:
         """What is on a GPU stays there until it is to be saved."""
@@ -61,24 +65,36 @@ class Recorder:
         value = values.unwrapped(value() if isinstance(value, functools.partial) else value)
         return value if values.is_on_gpu(value) else np.asarray(value, self._dtypes[name] or object)
 
-    def _consider(self, call: Arrays, ticket: int) -> None:
+    def _consider(self, feed: Mapping[str, Any], copy: bool) -> Callable[[], None] | None:
+        """What saves the call, if it is wanted."""
+        call = {n: self._array(n, value) for n, value in feed.items() if value is not None}
+        ticket = _CHANCE.getrandbits(64)
+        outline = tuple([(name, array.shape, _switch(array)) for name, array in call.items()])
+        if ticket >= self._limit and outline in self._outlines:
+            return None
         sizes = {"bytes": sum(map(recording.stored_bytes, call.values()))}
         if 2 * sizes["bytes"] > self._most_bytes:
             why = f"they take over half of record_megabytes={self._most_bytes / 1e6:g}. Allow more"
             self._say("Some calls", why)
-            return
+            return None
         for name, array in call.items():
             sizes |= {f"{self._numbers[name]}.{at}": size for at, size in enumerate(array.shape)}
             if (value := _switch(array)) is not None:
                 sizes[f"{self._numbers[name]}.v"] = value
         if not self._is_extreme(sizes) and ticket >= self._limit:
-            return
+            if len(self._outlines) < _MOST_OUTLINES:
+                self._outlines.add(outline)
+            return None
+        own = {name: np.array(array) for name, array in call.items()} if copy else call
+        return functools.partial(self._save, own, recording.Entry(ticket, sizes))
+
+    def _save(self, call: Arrays, entry: recording.Entry) -> None:
         if not self._started or not self._folder.is_dir():
             recording.start(self._folder, self._model)
             self._started = True
         index = recording.add(
             self._folder,
-            entry := recording.Entry(ticket, sizes),
+            entry,
             lambda: {name: np.asarray(array) for name, array in call.items()},
             self._most_bytes,
         )

@@ -3,7 +3,7 @@
 // TVM's own pool belongs to a thread and is shared by every module on it. A CUDA graph keeps the
 // addresses that it was captured with and replays on any thread, so each library has its own.
 
-#include <tvm/ffi/function.h>
+#include <tvm/ffi/c_api.h>
 
 #include <cstdint>
 #include <vector>
@@ -18,11 +18,6 @@ struct Block {
 
 std::vector<Block> blocks;
 void* (*allocate)(uint64_t) = nullptr;  // the runtime frees what it gives
-
-void Start(int64_t allocator) {
-  allocate = reinterpret_cast<void* (*)(uint64_t)>(allocator);
-  blocks.clear();
-}
 
 void* Take(int, int, uint64_t size, int, int) {
   Block* best = nullptr;
@@ -57,4 +52,8 @@ __attribute__((visibility("hidden"))) decltype(&Take) __TVMBackendAllocWorkspace
 __attribute__((visibility("hidden"))) decltype(&Give) __TVMBackendFreeWorkspace = Give;
 }
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(collage_start, Start);
+// Through TVM's C interface, since its C++ one would tie the module to this machine's libstdc++.
+extern "C" int __tvm_ffi_collage_start(void*, const TVMFFIAny* arguments, int32_t, TVMFFIAny*) {
+  allocate = reinterpret_cast<void* (*)(uint64_t)>(arguments[0].v_int64);
+  return blocks.clear(), 0;
+}

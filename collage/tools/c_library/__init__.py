@@ -46,7 +46,8 @@ def write(module: Path, folder: Path, inputs: Path | None = None) -> str:
         with open(new / f"{name}.weights", "wb") as file:
             texts["tables.cc"] = tables.source(contents, file)
         functions = sorted(set(re.findall(rf"\b({name}_\w+)\(", texts["model.h"])))
-        code = library_of(build.CORE, texts, contents.objects.values(), functions, f"lib{name}.so")
+        soname = f"-Wl,-soname,lib{name}.so"
+        code = library_of(build.CORE, texts, contents.objects.values(), functions, soname)
         (new / f"lib{name}.so").write_bytes(code)
         (new / f"{name}.h").write_text(texts["model.h"])
         for file_name in ("example.c", "Makefile"):
@@ -108,7 +109,7 @@ def library_of(
     texts: Mapping[str, str],
     objects: Iterable[bytes],
     exports: Sequence[str],
-    name: str,
+    *flags: str,
 ) -> bytes:
     """`texts` are more files, by name. Only `exports` can be seen from outside."""
     with tempfile.TemporaryDirectory(prefix="collage-") as scratch:
@@ -119,8 +120,8 @@ def library_of(
         folders = (f"-iquote{each}" for each in (FOLDER, build.FOLDER))
         own = build.object_of([*sorted(folder.glob("*.cc")), *sources], *folders)
         # Its threads outlive a dlclose, so it is never unloaded.
-        linking = f"-Wl,--version-script={folder / 'exports'},-soname,{name},-z,defs,-z,nodelete"
-        return build.linked([own, *objects], "-pthread", "-ldl", linking)
+        linking = f"-Wl,--version-script={folder / 'exports'},-z,defs,-z,nodelete"
+        return build.linked([own, *objects], "-pthread", linking, *flags)
 
 
 def _write_call(file: IO[bytes], contents: archive.Contents, call: Arrays) -> None:

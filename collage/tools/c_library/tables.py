@@ -99,7 +99,7 @@ class _Writer:
         routing = Routing(self._contents, needs, threads=usual_threads(self._contents))
         features = (_item(_text(flag), *_FEATURES[flag]) for flag in needs["flags"])
         programs = [self._program(routing, *pair) for pair in routing.programs]
-        table = self._array("int64_t", _numbers(routing.numbers.tolist()))
+        table = self._array("int64_t", literals(routing.numbers.tolist()))
         return _item(self._span("Feature", features), table, self._span("Code", programs))
 
     def _program(self, routing: Routing, route: Branch, program: BaseProgram) -> str:
@@ -107,7 +107,7 @@ class _Writer:
         table = Table(program, CpuDevice(1, shared=True), 1, routing.symbols(route))
         symbols = (each.symbol for each in program.instructions)
         return _item(
-            self._array("int64_t", _numbers(table.numbers.tolist())),
+            self._array("int64_t", literals(table.numbers.tolist())),
             self._span("int", map(self._weight, program.weights)),
             self._span(
                 "Entry", ("nullptr" if s in BUILT_IN else f"__tvm_ffi_{s}" for s in symbols)
@@ -142,5 +142,5 @@ class _Writer:
         return f"a{len(self._arrays) - 1}"
 
 
-def _numbers(numbers: Iterable[int]) -> Iterable[object]:
+def literals(numbers: Iterable[int]) -> Iterable[object]:
     return ("INT64_MIN" if number == -(2**63) else number for number in numbers)
