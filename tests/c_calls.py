@@ -1,6 +1,7 @@
 """A module's C library, called with the same dicts of arrays as the module is."""
 
 import ctypes
+import weakref
 from ctypes import byref, c_void_p
 
 import numpy as np
@@ -23,6 +24,24 @@ class Array(ctypes.Structure):
         return array_at(self.data, tuple(self.shape[: self.rank]), DTYPES[self.type])
 
 
+class Stream:
+    def __init__(self, library, handle):
+        self._library, self._handle = library, handle
+        weakref.finalize(self, library.c.model_free_stream, handle)
+
+    def run(self, inputs):
+        return self._library._call(self._library.c.model_step, self._handle, inputs)
+
+    __call__ = run
+
+    def rewind(self, count):
+        self._library._check(self._library.c.model_rewind(self._handle, ctypes.c_int64(count)))
+
+    def fork(self):
+        self._library._check(self._library.c.model_fork(self._handle, byref(other := c_void_p())))
+        return Stream(self._library, other)
+
+
 class Library:
     def __init__(self, contents, folder, threads=0):
         archive.write(contents, path := folder / "model.collage")
@@ -39,7 +58,7 @@ class Library:
 
     def stream(self, last=False):
         self._check(self.c.model_new_stream(self.model, last, byref(stream := c_void_p())))
-        return lambda inputs: self._call(self.c.model_step, stream, inputs)
+        return Stream(self, stream)
 
     def _call(self, function, caller, inputs):
         specs, results = self.contents.inputs, self.contents.program.outputs

@@ -26,7 +26,7 @@ def angles(positions, half):
     return {"cos": np.cos(turns).astype("f4"), "sin": np.sin(turns).astype("f4")}
 
 
-def grouped(depth=16):
+def grouped(depth=16, positions=100):
     """As onnxruntime-genai's builder has it, with a head's size that is only a name."""
     text = """g (int64[1,seq] input_ids, int64[1,total] attention_mask,
         float[1,2,past,head] past_k, float[1,2,past,head] past_v)
@@ -48,7 +48,7 @@ def grouped(depth=16):
         "gain": 1 + normal(width) / 10,
         "w": dense(width, 2 * width),
     }
-    return fused(text, **weights, **angles(100, depth // 2), second=ints(1), one=np.int64(1))
+    return fused(text, **weights, **angles(positions, depth // 2), second=ints(1), one=np.int64(1))
 
 
 def block(p, with_past, repeats=1):

@@ -1,6 +1,7 @@
 """A stream keeps a model's state, and whatever happens, that state stays right."""
 
 import concurrent.futures
+import copy
 import functools
 
 import decoders
@@ -159,3 +160,47 @@ def test_other_state_is_named_by_a_flag(tmp_path, capsys):
     ]:
         with pytest.raises(collage.OptionError, match=words):
             collage.optimize(model, state=flag)
+
+
+def forget(talk, count):
+    talk.past = {name: rows[:, :, : rows.shape[2] - count] for name, rows in talk.past.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "backends"),
+    [
+        ("grouped", "tvm-tiled"),
+        ("grouped", "onnxruntime"),
+        pytest.param("merged", "tvm-tiled", marks=pytest.mark.slow),
+    ],
+)
+def test_a_stream_can_be_rewound_and_forked(name, backends):
+    model, module = built(name, backends)
+    with pytest.raises(collage.InputError, match="has 0 positions"):
+        module.stream().fork().rewind(1)
+    say(stream := module.stream(), talk := Conversation(model), 7, 3)
+    other, theirs = stream.fork(), copy.deepcopy(talk)
+    for count in (0, 2, np.int64(1)):
+        stream.rewind(count), forget(talk, count)
+    assert_same(stream.state, talk.past)
+    for wrong, words in [(8, "has 7 positions"), (-1, "0 or more"), (1.5, "number of positions")]:
+        with pytest.raises(collage.InputError, match=words):
+            stream.rewind(wrong)
+    say(stream, talk, 1, 4)
+    stream.rewind(12), forget(talk, 12)
+    say(stream, talk, 2, 1)
+    del stream
+    say(other, theirs, 2, 1)
+
+
+def test_state_that_is_no_plain_cache_can_be_forked_but_not_rewound():
+    text = """g (float[1,4] x, float[past,4] past_a) => (y, float[total,4] present_a) {
+        faded = Mul(past_a, half)  present_a = Concat<axis=0>(faded, x)
+        y = ReduceSum(present_a) }"""
+    module = collage.optimize(parse(text, half=np.float32(0.5)), dims="past=0..9", backends="tvm")
+    (stream := module.stream()).run(step := {"x": np.ones((1, 4), "f")})
+    other = stream.fork()
+    with pytest.raises(collage.InputError, match=r"'past_a' is no cache.*Keep a fork"):
+        stream.rewind(1)
+    sums = [each.run(step)["y"].item() for each in (stream, stream, stream, other)]
+    assert sums == [6, 7, 7.5, 6]

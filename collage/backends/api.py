@@ -122,6 +122,8 @@ class Narrow:
     Their broadcast product has the weight's elements in its order. A uint16 factor is bfloat16.
     The module then need not store the original for the engine that takes calls outside its ranges.
     """
+    by_rows: bool = field(default=False, compare=False)
+    """Whether it rounds each row of a product by itself, so that calls can be stacked in it."""
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,34 @@ def behind(
     return None
 
 
+def traced(
+    model: Model,
+    nodes: Sequence[onnx.NodeProto],
+    results: Mapping[str, Spot | None],
+    symbol: Symbol,
+) -> dict[str, set[Spot | None]] | None:
+    """`behind`, through all these nodes: where the results' rows are in each value read."""
+    wanted: dict[str, set[Spot | None]] = {name: {spot} for name, spot in results.items()}
+    for node in reversed(nodes):
+        if not (spots := {spot for name in node.output for spot in wanted.get(name, ())}):
+            continue
+        if len(spots) > 1 or has(node, Trait.RANDOM):
+            return None
+        if (spot := spots.pop()) is None:
+            read = dict.fromkeys(model.needs(node) + list(filter(None, node.input)))
+        elif (found := behind(model, node, spot, symbol.dim)) is None:
+            return None
+        else:
+            read = {}
+            for at, own in found.items():
+                wanted.setdefault(node.input[at], set()).add(own)
+            if not has(node, Trait.RESHAPES | Trait.SPREADS):
+                read = {n: None for at, n in enumerate(node.input) if n and at not in found}
+        for name in read:
+            wanted.setdefault(name, set()).add(None)
+    return wanted
+
+
 def batch_of(model: Model) -> Symbol | None:
     """The size that is `independent`, if one is."""
     return next((each for each in model.symbols if each.given and independent(model, each)), None)
@@ -78,24 +106,10 @@ def independent(model: Model, symbol: Symbol) -> bool:
     size = symbol.dim
     if any((model.spec(name).shape or [0])[0] != size for name in model.outputs):
         return False
-    wanted: dict[str, set[Spot | None]] = {name: {Spot(0)} for name in model.outputs}
-    for node in reversed(model.nodes):
-        if not (spots := {spot for name in node.output for spot in wanted.get(name, ())}):
-            continue
-        if len(spots) > 1 or has(node, Trait.RANDOM):
-            return False
-        if (spot := spots.pop()) is None:
-            read = dict.fromkeys(model.needs(node) + list(filter(None, node.input)))
-        elif (found := behind(model, node, spot, size)) is None:
-            return False
-        else:
-            read = {}
-            for at, own in found.items():
-                wanted.setdefault(node.input[at], set()).add(own)
-            if not has(node, Trait.RESHAPES | Trait.SPREADS):
-                read = {n: None for at, n in enumerate(node.input) if n and at not in found}
-        for name in read:
-            wanted.setdefault(name, set()).add(None)
+    if (
+        wanted := traced(model, model.nodes, dict.fromkeys(model.outputs, Spot(0)), symbol)
+    ) is None:
+        return False
     return all(
         symbol not in model.mentions([name])
         if spot is None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from collage.graph import attention
 from collage.graph.model import Model
 from collage.graph.sizes import Dim, Size, surely
 
@@ -14,6 +15,8 @@ class Cache:
     present: str
     rows: Size
     added: Size
+    appends: bool
+    """Whether the output begins with the input's own rows."""
 
 
 def caches(model: Model) -> list[Cache]:
@@ -23,8 +26,18 @@ def caches(model: Model) -> list[Cache]:
         if past in model.inputs and not (old.opaque or new.opaque) and len(old.dims) > 1:
             others = [(*spec.dims[:-2], spec.dims[-1], spec.dtype) for spec in (old, new)]
             if others[0] == others[1] and surely(old.dims[-2] + 1, new.dims[-2]):
-                found.append(Cache(past, present, old.dims[-2], new.dims[-2] - old.dims[-2]))
+                rows, appends = old.dims[-2], _begins_with(model, present, past)
+                found.append(Cache(past, present, rows, new.dims[-2] - rows, appends))
     return found
+
+
+def _begins_with(model: Model, name: str, past: str) -> bool:
+    if name == past or (node := model.producer(name)) is None:
+        return name == past
+    if (kind := f"{node.domain}.{node.op_type}") == attention.OPERATOR:
+        return _begins_with(model, node.input[2 + list(node.output).index(name)], past)
+    widens = kind == ".Cast" and model.spec(name).dtype in ("float32", model.spec(past).dtype)
+    return (widens or kind == ".Concat") and _begins_with(model, node.input[0], past)
 
 
 def growing(model: Model) -> list[Cache]:

@@ -178,6 +178,7 @@ class Run:
         tolerance, lenient = Tolerance(rtol, options.atol), options.rtol is None
         cold = sum(array.nbytes for array in graph.constants.values()) > target.cache_bytes
         self._lowering = lowering = Lowering(graph, catalog.lineup, target)
+        lowering.batching = options.batching
         self._builder = builder = Builder(lowering, cache, folder)
         self.runner = runner = TrialRunner(worker, Bench(target.name, target.threads), cold)
         reference = _reference(catalog, builder, runner)

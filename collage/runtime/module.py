@@ -107,13 +107,18 @@ class RuntimeModule:
     @property
     def stats(self) -> dict[str, int]:
         """How many calls it has served, and how many of them an engine or a plain program took."""
-        placed, guarded = (0, 0) if self._unfit else native().counts(self._native.address)
+        placed, guarded, _ = (0, 0, 0) if self._unfit else native().counts(self._native.address)
         others = self._engine.calls if self._engine else 0
         return {"calls": placed + others, "fallback_calls": others, "guarded_calls": guarded}
 
     def _cut_at(self, elements: int) -> None:
         """To try another size of piece, as in `Pieces`."""
         native().cut_at(self._native.address, elements * self.threads)
+
+    @property
+    def batched_calls(self) -> int:
+        """How many of its calls and steps have shared a pass over the weights with another."""
+        return int(native().counts(self._native.address)[2])
 
     @property
     def target(self) -> str:

@@ -18,7 +18,9 @@ COPY = "collage.copy"
 """Of one that copies its first operand to its second, which has as many bytes."""
 READ = "collage.read"
 """Of one whose result is a size, a tensor's one integer, or a tensor's size along a given axis."""
-BUILT_IN = frozenset([LANDING, COPY, READ])
+ENDS = "collage.ends"
+"""Of one that copies the end of each run of elements. Two sizes say how long those two are."""
+BUILT_IN = frozenset([LANDING, COPY, READ, ENDS])
 
 
 @dataclass(frozen=True)
@@ -100,9 +102,9 @@ class Block:
 
     number: int
     above: tuple[int, ...]
-    """It begins where the last of these ends. They are the lower ones that are in use beside it."""
+    """It begins where the last of these ends. So it is above all lower ones in use beside it."""
     any_address: bool = False
-    """Whether its readers take it unaligned, so that a large input need never be copied."""
+    """Whether its kernels take it unaligned, so that a large input need never be copied."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,34 @@ class Segment:
     """How many the program has up to its end."""
     blocks: tuple[Block, ...]
     """Lowest first."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An instruction that can take the rows of several calls, end to end, as if they were one's."""
+
+    instruction: int
+    count: Size
+    """How many a call has."""
+    symbol: str
+    """What is set to their total, which may be up to `most`."""
+    most: int
+    fixed: Mapping[str, int]
+    """What its other symbols are then set to."""
+
+
+@dataclass(frozen=True)
+class Stacking:
+    """How calls that wait together share a pass over the weights."""
+
+    rows: Size
+    """The most that a call gives any product, by the sizes of its inputs."""
+    instructions: tuple[Rows, ...]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Stacking":
+        each = (Rows(**r | {"count": Formula.from_json(r["count"])}) for r in data["instructions"])
+        return cls(Formula.from_json(data["rows"]), tuple(each))
 
 
 @dataclass(frozen=True)
@@ -153,6 +183,15 @@ class Program(BaseProgram):
     in_place: Mapping[str, int] = field(default_factory=dict)
     """The inputs that may be the start of the output that continues them, if the program is told
     the `state.room`. Each has the most rows that it can come to."""
+    appends: tuple[str, ...] = ()
+    """The inputs whose outputs are they, with rows added."""
+    stacking: Stacking | None = None
+
+    def hands_on(self, name: str, output: int) -> bool:
+        """Whether an output is that input, or is empty, which a stream takes to mean the same."""
+        at = [spec.name for spec in self.inputs].index(name)
+        made = self.operands[self.results[output]]
+        return made == self.operands[at] or (self.outputs[output].shape or ())[:1] == (0,)
 
     @property
     def owned(self) -> list[bool]:
@@ -181,5 +220,7 @@ class Program(BaseProgram):
             segments=tuple(map(segment, data["segments"])),
             results=tuple(data["results"]),
             in_place=data.get("in_place", {}),
+            appends=tuple(data.get("appends", ())),
+            stacking=Stacking.from_json(data["stacking"]) if data.get("stacking") else None,
             **known,
         )

@@ -46,7 +46,10 @@ class Routing:
         numbers = [
             *_ports(self.inputs, list(self.pairs.values())),
             *_ports(self.outputs, list(self.pairs)),
-            *each([self._at[name], names.index(output)] for output, name in self.pairs.items()),
+            *each(
+                [self._at[name], names.index(output), self._course(name, names.index(output))]
+                for output, name in self.pairs.items()
+            ),
             self._at[flag.name] if flag else -1,
             *counted([1] * len(flag.shape or ()) if flag else []),
             *counted([self.axes.get(name, -1) for name in names]),
@@ -74,6 +77,16 @@ class Routing:
         most = min((r.high for r in ranges if r.input in pieces.inputs and not r.axis), default=0)
         return [*counted([self._at[name] for name in pieces.inputs]), pieces.elements, most]
 
+    def _course(self, name: str, output: int) -> int:
+        """As `Module::State` has it. A program that does not read the value only starts it."""
+        readers = [p for _, p in self.programs if any(spec.name == name for spec in p.inputs)]
+        known = [program for program in readers if isinstance(program, Program)]
+        if len(known) < len(readers):
+            return 0
+        if all(p.hands_on(name, output) for p in known):
+            return 2
+        return int(all(name in (*p.appends, *p.in_place) for p in known))
+
     def _route(self, route: Branch, count: Iterator[int]) -> list[int]:
         place, at, specs = Places(self.symbols(route)), self._at, route.program.inputs
         body = [place(route.work if route.others else 0)]
@@ -88,7 +101,7 @@ class Routing:
         body += each(_shape(spec, place) for spec in specs)
         works = [0, *(work for work, _ in route.others)]
         body += each(
-            [next(count), work, *self._kept(program, place)]
+            [next(count), work, _stacked(program, place), *self._kept(program, place)]
             for work, program in zip(works, route.programs, strict=True)
         )
         return [*place.numbers, *body]
@@ -108,6 +121,10 @@ class Routing:
             places += [number for axis in axes for number in (self._at[spec.name], axis)]
         words = *text(name), *text(str(bounds))
         return [bounds.low, bounds.high, bounds.step, *words, *counted(places)]
+
+
+def _stacked(program: BaseProgram, place: Places) -> int:
+    return place(program.stacking.rows) if isinstance(program, Program) and program.stacking else -1
 
 
 def _ports(specs: Sequence[TensorSpec], kept: Sequence[str]) -> list[int]:

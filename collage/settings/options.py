@@ -232,6 +232,12 @@ class Options:
         "measure on the workers of this Dask scheduler",
         bearing=Bearing.UNCACHED,
     )
+    batching: bool = option(
+        True,
+        SWITCH,
+        "running calls that wait together as one batch; --no-batching stops it",
+        flag="--no-batching",
+    )
     dry_run: bool = option(
         False, SWITCH, "list the candidates, and measure nothing", optimize_only=True
     )

@@ -94,10 +94,10 @@ class Assembler:
             self.weights[weight] = self._add(operand)
         return self.weights[weight]
 
-    def keep(self, operand: int, any_address: bool = False) -> None:
-        """Keep its memory to the end. With `any_address`, it may be unaligned until it is read."""
+    def keep(self, operand: int) -> None:
+        """Keep its memory to the end."""
         if life := self._life(operand):
-            life.last, life.any_address = _FOR_EVER, life.any_address or any_address
+            life.last = _FOR_EVER
 
     def call(
         self, symbol: str, operands: Sequence[int], result: Result = None, aligned: bool = False

@@ -10,6 +10,7 @@ from collage.cache import Cache
 from collage.errors import CollageError, UsageError, first_line, is_shortage
 from collage.graph import layout
 from collage.optimizer.candidates.offers import Candidate
+from collage.optimizer.lower.last_rows import tail
 from collage.optimizer.lower.program import ProgramWriter
 from collage.optimizer.lower.steps import Lowering, Piece, Port, Step, with_conversions
 from collage.runtime import host
@@ -92,7 +93,8 @@ class Builder:
         for key in (*pieces, *(step.symbol for step in steps)):
             if key in self._faults:
                 raise BuildError(self._faults[key])
-        writer = ProgramWriter(self.lowering.graph, inputs)
+        graph = self.lowering.graph
+        writer = ProgramWriter(graph, inputs, tail(graph, steps, outputs), self.lowering.batching)
         for step in steps:
             writer.add(step)
         symbols = (s.symbol for s in (*(s for each in rivals for s in self._steps[each]), *steps))

@@ -14,7 +14,7 @@ class Life:
     typical_bytes: int
     first: int
     last: int
-    any_address: bool = False
+    any_address: bool = True
 
 
 def plan(lives: Sequence[Life]) -> tuple[Block, ...]:
@@ -41,11 +41,16 @@ def plan(lives: Sequence[Life]) -> tuple[Block, ...]:
             offset = max(offset, start + size)
         offsets[life.number] = offset
 
-    def block(life: Life) -> Block:
-        lower = (o.number for o in beside[life.number] if offsets[o.number] < offsets[life.number])
-        return Block(life.number, tuple(lower), life.any_address)
-
-    return tuple(map(block, sorted(lives, key=lambda life: offsets[life.number])))
+    blocks, under = [], dict[int, int]()  # as bits, all that lie below each, directly or not
+    for life in sorted(lives, key=lambda life: offsets[life.number]):
+        nearest, under[life.number] = [], 0
+        lower = (other.number for other in beside[life.number] if other.number in under)
+        for below in sorted(lower, key=offsets.__getitem__, reverse=True):
+            if not under[life.number] >> below & 1:  # the executor goes through these on each call
+                nearest.append(below)
+                under[life.number] |= under[below] | 1 << below
+        blocks.append(Block(life.number, tuple(nearest), life.any_address))
+    return tuple(blocks)
 
 
 def _bytes(life: Life) -> int:

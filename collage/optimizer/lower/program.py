@@ -1,33 +1,40 @@
 """From steps to a program's instructions, for fixed sizes and for ranges, on any device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from collage.backends.api import ExternalKernel, TirKernel, View
 from collage.graph import form, sizes
 from collage.graph.graph import Graph
-from collage.graph.sizes import Symbol
+from collage.graph.sizes import Size, Symbol
 from collage.optimizer.lower.assembler import Assembler
+from collage.optimizer.lower.last_rows import Tail
+from collage.optimizer.lower.stacks import Stacker, widths
 from collage.optimizer.lower.steps import Port, Step
 from collage.runtime import state
 from collage.runtime.packing import Weight
-from collage.runtime.program import LANDING, Buffer, External, Found, Program, Result
+from collage.runtime.program import ENDS, LANDING, Buffer, External, Found, Jump, Program, Result
 from collage.runtime.spec import TensorSpec
 
 
 class ProgramWriter:
-    def __init__(self, graph: Graph, inputs: Sequence[Port]) -> None:
-        self._graph, self._inputs = graph, inputs
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Port], tail: Tail | None = None, batching: bool = False
+    ) -> None:
+        self._graph, self._inputs, self._tail, self._batching = graph, inputs, tail, batching
+        self._cut: dict[Port, int] = {}
         self.code = Assembler()
         self._symbols: dict[str, None] = {}
         self._externals: list[External] = []
         self._replays: dict[str, bytes] = {}
         self._compact: set[str] = set()
         """The values that some step reads or writes with no spare rows."""
+        self._stacker = Stacker()
         self.values = {port: self._value(port) for port in inputs}
         """The operand of each."""
         for operand in self.values.values():  # so that a call can be made again with no new copy
-            self.code.keep(operand, any_address=True)
+            self.code.keep(operand)
 
     def add(self, step: Step) -> None:
         kernel, code = step.kernel, self.code
@@ -36,8 +43,8 @@ class ProgramWriter:
         self._compact |= {name for name, _ in (*step.inputs, *step.outputs)} - set(step.roomy)
         if isinstance(kernel, View):
             (source,), (result,) = step.inputs, step.outputs
-            shape = self._type(result).shape or ()
-            self.values[result] = code.view(self.values[source], shape, step.offset)
+            shape = [self._size(step, size) for size in self._type(result).shape or ()]
+            self.values[result] = code.view(self._operand(step, source), shape, step.offset)
             return
         self._symbols |= dict.fromkeys(symbol.name for symbol in (*step.symbols, *step.finds))
         operands, symbol, forms = list[int](), step.symbol, dict(step.inputs)
@@ -46,13 +53,13 @@ class ProgramWriter:
             self._externals.append(External(symbol, kernel.runtime, kernel.blob, kernel.weights))
             self._replays |= {symbol: kernel.replay} if kernel.replay else {}
         else:
-            operands += [code.size(each.dim) for each in step.symbols]
+            operands += [code.size(self._size(step, each.dim)) for each in step.symbols]
             operands += [self._room(self._graph.caches[name].past) for name in step.roomy]
         for item in kernel.arguments:
             if isinstance(item, Weight):
                 operands.append(code.weight(item))
             else:
-                operands.append(self.values[item, forms[item]])
+                operands.append(self._operand(step, (item, forms[item])))
         late = [port for port in step.outputs if self._is_late(port, step)]
         for port in step.outputs:
             if scratch := step.scratch.get(port):
@@ -60,9 +67,8 @@ class ProgramWriter:
             else:
                 self.values[port] = code.cell() if port in late else self._value(port)
         operands += [self.values[port] for port in step.outputs]
-        if step.by_position:
-            operands = self._last_row_if_asked(step, operands)
         code.call(symbol, operands, _result(step), isinstance(kernel, TirKernel) and kernel.aligned)
+        self._note_rows(step)
         if step.finds:
             code.end_segment()
         for port in (port for port in late if self._graph.consumers[port[0]]):
@@ -77,6 +83,7 @@ class ProgramWriter:
                 self.values[port] = code.weight(Weight(port[0], array.shape, array.dtype.name))
             code.keep(self.values[port])
         segments = code.finish()
+        jumps = any(isinstance(each.result, Jump) for each in code.instructions)
         return Program(
             library=library,
             inputs=tuple(map(self._spec, self._inputs)),
@@ -91,7 +98,25 @@ class ProgramWriter:
             results=tuple(self.values[port] for port in outputs),
             replays=self._replays,
             in_place=self._in_place([name for name, _ in outputs]) if len(segments) == 1 else {},
+            appends=tuple(dict.fromkeys(c.past for c in self._graph.caches.values() if c.appends)),
+            stacking=self._stacker.finish()
+            if self._batching and not (jumps or code.cells)
+            else None,
         )
+
+    def _note_rows(self, step: Step) -> None:
+        """For the instruction that has just been written."""
+        for symbol in step.finds if step.most is not None else ():
+            self._stacker.found(symbol, step.symbols)
+        # An input would have to be copied into the stack, and may be as large as a cache.
+        if not step.multiplies and not set(step.inputs).isdisjoint(self._inputs):
+            return
+        if step.rows or step.elementwise:
+            count = self._size(step, math.prod(symbol.dim for symbol in step.symbols))
+            self._stacker.add(len(self.code.instructions) - 1, step.symbols, count)
+        if step.multiplies:
+            shape = self._type(step.outputs[0]).dims
+            self._stacker.add_product(step.symbols, shape, step.multiplies)
 
     def _in_place(self, outputs: Sequence[str]) -> dict[str, int]:
         return {
@@ -105,17 +130,21 @@ class ProgramWriter:
         self._symbols[symbol := state.room(name)] = None
         return self.code.size(Symbol(symbol, name, -2).dim)
 
-    def _last_row_if_asked(self, step: Step, operands: list[int]) -> list[int]:
-        """The step's operands, with one row in place of all on a call that sets `state.LAST`."""
-        self._symbols[state.LAST] = None
-        (symbol,), (source,), (result,), code = step.symbols, step.inputs, step.outputs, self.code
-        skipped = Symbol(state.LAST, "", 0, points=(0,)).dim * (symbol.dim - 1)
-        rows, whole, made = symbol.dim - skipped, self.values[source], self.values[result]
-        depth, width = (self._type(port).dims[-1] for port in (source, result))
-        shape = 1, sizes.stored(rows), sizes.stored(width)
-        code.operands[made] = replace(code.operands[made], shape=shape)
-        last = code.view(whole, (1, rows, depth), skipped * depth)
-        return [code.size(rows), *(last if each == whole else each for each in operands[1:])]
+    def _size(self, step: Step, size: Size) -> Size:
+        return self._tail.size(size) if self._tail and self._tail.has(step) else size
+
+    def _operand(self, step: Step, port: Port) -> int:
+        """A value as that step reads it. Where the tail begins, the wanted rows are copied out."""
+        if not (self._tail and self._tail.has(step)) or port in self._tail.values:
+            return self.values[port]
+        if port not in self._cut:
+            spec, self._symbols[state.LAST] = self._type(port), None
+            (width,) = widths([spec.dims], step.symbols) or [0]
+            cut, run = self._tail.size, self._tail.positions.dim * width
+            self._cut[port] = self.code.block(Buffer(tuple(map(cut, spec.dims)), spec.dtype))
+            runs = map(self.code.size, (run, cut(run)))
+            self.code.call(ENDS, [self.values[port], self._cut[port], *runs])
+        return self._cut[port]
 
     def _is_late(self, port: Port, step: Step) -> bool:
         """Whether its size is one that an engine's step finds out, so that it has no memory yet."""
@@ -132,6 +161,8 @@ class ProgramWriter:
 
     def _value(self, port: Port) -> int:
         spec = self._type(port)
+        if self._tail and port in self._tail.values:
+            return self.code.block(Buffer(tuple(map(self._tail.size, spec.dims)), spec.dtype))
         return self.code.cell() if spec.opaque else self.code.block(Buffer(spec.dims, spec.dtype))
 
 

@@ -29,7 +29,7 @@ from collage.graph.form import Form, stored
 from collage.graph.graph import Graph, in_tir
 from collage.graph.sizes import Symbol
 from collage.optimizer.candidates.offers import Candidate
-from collage.optimizer.lower import callbacks, guards
+from collage.optimizer.lower import callbacks, guards, stacks
 from collage.runtime.packing import Weight
 from collage.runtime.program import Buffer
 from collage.runtime.spec import Size
@@ -84,14 +84,18 @@ class Step:
     """If a kernel finds a size, and returns it: the greatest that it can be, by the other sizes."""
     roomy: tuple[str, ...] = ()
     """As its variant has it."""
-    by_position: bool = False
-    """Whether it can make just the last row of its output, from the last row of its input."""
     shared: bool = False
     """Whether it is left out if an earlier piece has made its output."""
     offset: Any = 0
     """For a view, the element of its input that it starts at."""
     guards: bool = False
     """Whether it returns a number, which is not 0 if the call must take the plain path."""
+    elementwise: bool = False
+    """Whether it treats all the elements of one value alike, as a cast or a check does."""
+    rows: tuple[Symbol, ...] = ()
+    """Its sizes, outermost first, if it treats each row along them by itself."""
+    multiplies: Mapping[str, int] = field(default_factory=dict)
+    """If so, the bytes of each weight that it multiplies them by."""
 
 
 def with_conversions(
@@ -132,6 +136,7 @@ class Lowering:
         }
         self.usual: Mapping[str, Bounds] = {}
         """Under an error budget, what the model's inputs of floats have been like."""
+        self.batching = True
         self._symbols: dict[Piece, str] = {}
 
     def symbol(self, piece: Piece) -> str:
@@ -156,7 +161,8 @@ class Lowering:
         if isinstance(piece, Conversion):
             kernel: Kernel = TirKernel([piece.value], lambda: self._conversion(piece))
             symbols = self.symbols(piece)
-            return [Step(self.symbol(piece), kernel, piece.inputs, piece.outputs, {}, symbols)]
+            step = Step(self.symbol(piece), kernel, piece.inputs, piece.outputs, {}, symbols)
+            return [replace(step, elementwise=self._elementwise(step))]
         kernel = piece.backend.lower(piece.match, piece.variant, self.target)
         _check_kernel(kernel, piece)
         if piece.variant.one_thread and isinstance(kernel, TirKernel):
@@ -168,12 +174,12 @@ class Lowering:
         ports = piece.inputs, piece.outputs
         step = Step(self.symbol(piece), kernel, *ports, {}, piece.group.symbols, finds)
         if isinstance(kernel, TirKernel) and not self.target.asynchronous:
-            step = replace(step, roomy=piece.variant.roomy, by_position=_is_head(piece, kernel))
+            step = replace(step, roomy=piece.variant.roomy)
         checks = [
             self._check((name, piece.variant.layout(name)), bounds)
             for name, bounds in piece.variant.assumes.items()
         ]
-        step = replace(step, guards=piece.variant.guards)
+        step = self._with_rows(replace(step, guards=piece.variant.guards), piece)
         if isinstance(kernel, TirKernel) and kernel.count:
             checks.append(_counting(step, replace(kernel, build=kernel.count)))
             step = replace(step, finds=frozenset())
@@ -206,6 +212,21 @@ class Lowering:
         if self.target.asynchronous or self.target.threads == 1:
             return False
         return isinstance(self.steps(candidate)[-1].kernel, TirKernel)
+
+    def _with_rows(self, step: Step, piece: Candidate) -> Step:
+        narrow = piece.variant.narrow
+        if step.roomy or (narrow and not narrow.by_rows) or not self._is_plain(step):
+            return step
+        rows = stacks.row_sizes(piece.group)
+        return replace(step, rows=rows, multiplies=stacks.multiplied(piece.group)) if rows else step
+
+    def _elementwise(self, step: Step) -> bool:
+        shape = self._buffer(step.inputs[0]).shape
+        return self._is_plain(step) and bool(stacks.widths([shape], step.symbols))
+
+    def _is_plain(self, step: Step) -> bool:
+        layouts = {Form(form).layout for _, form in (*step.inputs, *step.outputs)}
+        return layouts == {layout.PLAIN} and not self.target.asynchronous
 
     def _with_safe_indices(self, step: Step, candidate: Candidate) -> list[Step]:
         """A guard cannot stop the kernel, so that reads a safe copy, and a flag tells the host."""
@@ -257,7 +278,8 @@ class Lowering:
         build = functools.partial(guards.within, buffer.shape, buffer.dtype, bounds, symbols)
         symbol = f"k{digest(self._base, str(buffer), str(bounds), _ranges(symbols))}"
         kernel = TirKernel([port[0]], build, aligned=False)
-        return Step(symbol, kernel, (port,), (), symbols=symbols, guards=True)
+        step = Step(symbol, kernel, (port,), (), symbols=symbols, guards=True)
+        return replace(step, elementwise=not bounds.least_deviation and self._elementwise(step))
 
     def _guards(self, candidate: Candidate) -> Iterable[Step]:
         for node in candidate.group.nodes:
@@ -303,25 +325,6 @@ def _serial(build: Callable[[], Any]) -> Any:
         return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
     return tvm_ffi.structural_map(build(), (tirx.For, plain))
-
-
-def _is_head(candidate: Candidate, kernel: TirKernel) -> bool:
-    """Whether it is a decoder's last product, such as gives the logits, for a batch of one."""
-    group, graph = candidate.group, candidate.group.graph
-    if not (
-        graph.model.state and len(group.inputs) == len(group.outputs) == len(group.symbols) == 1
-    ):
-        return False
-    (source,), (result,), (symbol,) = group.inputs, group.outputs, group.symbols
-    product, *others = group.nodes
-    return (
-        product.op in ("MatMul", "MatMulNBits")
-        and product.inputs[0] == source
-        and all(node.op in ("Add", "Div", "Mul", "Tanh") for node in others)
-        and all(graph.specs[name].dims[:-1] == (1, symbol.dim) for name in (source, result))
-        and (symbol.given, symbol.low, symbol.step) == (True, 1, 1)
-        and not (kernel.aligned or graph.consumers[result] or result in graph.model.state)
-    )
 
 
 def _check_kernel(kernel: object, candidate: Candidate) -> None:

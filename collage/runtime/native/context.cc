@@ -38,7 +38,17 @@ Context::Context(const int64_t* table, void* const* weights, const OpenMp* team)
     step = {in.list(), in.number(), in.number(), in.number(), in.number(), in.number()};
     count += step.operands.size;
   });
-  in.each(outputs_, [&](Output& output) { output = {in.number(), in.number()}; });
+  in.each(outputs_, [&](Output& output) {
+    output = {in.number(), in.number()};
+    if (operands[output.operand].kind == Operand::kBlock) blocks_[operands[output.operand].index].is_output = true;
+  });
+  for (int64_t left = in.number(); left--;) {
+    Instruction& step = instructions[in.number()];
+    step.rows = {in.number(), in.number(), in.number(), in.list()};
+    for (int64_t at : step.operands) {
+      if (operands[at].kind == Operand::kBlock) blocks_[operands[at].index].stacked = true;
+    }
+  }
 
   dimensions_.assign(2 * ranks + 1, 0);
   int64_t* dimension = dimensions_.data();
@@ -179,12 +189,8 @@ Status Context::place_outputs(Call& call) {
   return kOk;
 }
 
-Status Context::serve(Call& call, const int64_t* sources) {
-  Status status;
-  if ((status = plan(0)) || (status = read_inputs(call, sources)) || (status = place_outputs(call))) return status;
-  call.pause();
-  status = run(0, instructions.size());
-  call.resume();
+Status Context::give_outputs(Call& call) {
+  Status status = kOk;
   for (size_t at = 0; !status && at < outputs_.size(); ++at) {
     const Operand& operand = operands[outputs_[at].operand];
     if (operand.kind != Operand::kCell) status = call.take(at, operand.value());
@@ -207,6 +213,12 @@ Status Context::perform(const Instruction& step, int64_t* result) {
     const Operand& target = operands[step.operands[1]];
     if (source.bytes != target.bytes) return fail(kOutOfRange, "A value has an unforeseen shape.");
     if (source.bytes) std::memmove(target.tensor.data, source.tensor.data, source.bytes);
+  } else if (step.action == Instruction::kEnds) {
+    const int64_t run = arguments[2].integer * item_bytes(source.tensor), end = arguments[3].integer * item_bytes(source.tensor);
+    char* target = static_cast<char*>(operands[step.operands[1]].tensor.data);
+    for (int64_t at = run; run && at <= source.bytes; at += run, target += end) {
+      std::memcpy(target, static_cast<const char*>(source.tensor.data) + at - end, end);
+    }
   } else if (source.kind == Operand::kSize) {
     *result = arguments[0].integer;
   } else {
@@ -215,23 +227,30 @@ Status Context::perform(const Instruction& step, int64_t* result) {
   return kOk;
 }
 
-Status Context::run(int64_t first, int64_t last) {
+// Acts on an instruction's result, unless that is a jump.
+Status Context::conclude(const Instruction& step, int64_t result) {
+  if (step.result == Instruction::kGuard && result) return fail(kGuardFailed, "A guard failed on these values.");
+  if (step.result == Instruction::kSize) {
+    if (result < 0 || result > sizes[step.most]) {
+      return fail(kOutOfRange, "A size found at run time is %ld, outside 0..%ld.", result, sizes[step.most]);
+    }
+    sizes[step.target] = result;
+    evaluate();
+  }
+  return kOk;
+}
+
+Status Context::advance(int64_t* at, int64_t first, int64_t last, const std::atomic<uint32_t>* stop) {
   Caller caller(on_host_ ? threads : 1, openmp, shared);
   message()[0] = 0;
-  for (int64_t at = first; first <= at && at < last;) {
-    const Instruction& step = instructions[at++];
+  while (first <= *at && *at < last) {
+    const Instruction& step = instructions[(*at)++];
     int64_t result = 0;
     if (Status status = step.starts < 0 ? kOk : plan(step.starts)) return status;
     if (Status status = perform(step, &result)) return status;
-    if (step.result == Instruction::kGuard && result) return fail(kGuardFailed, "A guard failed on these values.");
-    if (step.result == Instruction::kJump && result <= 0) at = step.target;
-    if (step.result == Instruction::kSize) {
-      if (result < 0 || result > sizes[step.most]) {
-        return fail(kOutOfRange, "A size found at run time is %ld, outside 0..%ld.", result, sizes[step.most]);
-      }
-      sizes[step.target] = result;
-      evaluate();
-    }
+    if (Status status = conclude(step, result)) return status;
+    if (step.result == Instruction::kJump && result <= 0) *at = step.target;
+    if (stop && stop->load(std::memory_order_relaxed)) break;
   }
   return kOk;
 }

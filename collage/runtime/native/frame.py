@@ -16,7 +16,7 @@ from collage.runtime.context import Action
 from collage.runtime.device import Device
 from collage.runtime.native.library import native
 from collage.runtime.native.table import Table
-from collage.runtime.program import BUILT_IN, COPY, LANDING, READ, Program
+from collage.runtime.program import BUILT_IN, LANDING, Program
 from collage.runtime.sizes import Sizes
 from collage.runtime.spec import Arrays
 
@@ -90,7 +90,7 @@ class Frame:
     def link(self, functions: Mapping[str, NativeFunction | Callable[..., Any]]) -> None:
         """Say what each symbol calls."""
         for number, instruction in enumerate(self.code.program.instructions):
-            if instruction.symbol in (COPY, READ):
+            if instruction.symbol in BUILT_IN - {LANDING}:
                 continue
             function = land if instruction.symbol == LANDING else functions[instruction.symbol]
             self._functions.append(function)

@@ -37,6 +37,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the paramete
     "stream": (c_void_p, c_void_p, c_int),
     "drop_stream": (None, c_void_p),
     "reset": (None, c_void_p),
+    "rewind": (py_object, c_void_p, c_int64),
+    "fork": (None, c_void_p, c_void_p),
+    "set_state": (None, c_void_p, c_int64, py_object),
     "state": (py_object, c_void_p, c_int64),
 }
 _KERNELS_CALL = {

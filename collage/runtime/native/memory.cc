@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <ctime>
+#include <utility>
 #include <vector>
 
 #include "pool.h"
@@ -24,6 +25,7 @@ thread_local Status refusal = kFailed;
 
 void Arena::swap(Arena& other) {
   std::swap(start_, other.start_), std::swap(address_, other.address_), std::swap(size_, other.size_);
+  std::swap(mapped_, other.mapped_);
 }
 
 bool Arena::trim(int64_t needed) {
@@ -53,8 +55,18 @@ char* Arena::fit(int64_t bytes) {
   return address_;
 }
 
+bool Arena::map(int file, int64_t offset, int64_t bytes) {
+  void* const block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, offset);
+  if (block == MAP_FAILED) return false;
+  release();
+  start_ = address_ = static_cast<char*>(block), size_ = mapped_ = bytes;
+  return true;
+}
+
 void Arena::release() {
-  if (size_ < kHugePage) {
+  if (mapped_) {
+    munmap(start_, std::exchange(mapped_, 0));
+  } else if (size_ < kHugePage) {
     std::free(start_);
   } else {
     munmap(start_, size_ + kHugePage);

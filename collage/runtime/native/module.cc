@@ -17,10 +17,10 @@ Module::Module(const int64_t* table) {
   for (std::vector<Port>* ports : {&inputs, &outputs}) {
     in.each(*ports, [&](Port& port) { port = {in.text(), in.number(), in.number()}; });
   }
-  in.each(states, [&](State& state) { state = {in.number(), in.number()}; });
+  in.each(states, [&](State& state) { state = {in.number(), in.number(), in.number()}; });
   past_flag = in.number(), past_flag_shape = in.list();
   position_axes = in.list(), no_positions = in.text(), placed_ = in.text();
-  seats_.resize(in.number()), defaults.resize(inputs.size());
+  seats_.resize(2 * in.number()), defaults.resize(inputs.size());
   most_seats_ = in.number();
   if (!most_seats_) most_seats_ = std::max(2 * pool_cores(), 4);
   pieces = {in.list(), in.number(), in.number()};
@@ -75,28 +75,37 @@ Status Module::run_whole(Call& call, bool blanks, bool* guarded) {
   for (;; *guarded = true, call.retract()) {
     Seat seat;
     Status status;
-    if ((status = choose(call, blanks, &choice)) || (status = borrow(choice.program->number, call, &seat))) return status;
+    if ((status = choose(call, blanks, &choice))) return status;
     const Route& route = *choice.route;
-    status = call.prepare(route, *choice.program, !seat.context);
+    const Program& program = *choice.program;
+    const int64_t rows = program.stacked < 0 ? 0 : call.sizes[program.stacked];
+    const bool is_short = 0 < rows && rows <= Batcher::kFewRows;
+    if ((status = borrow(program.number, is_short, call, &seat))) return status;
+    status = call.prepare(route, program, !seat.context);
     if (!status && seat.context) {
-      std::copy_n(call.sizes.begin(), route.formulas.symbols, seat.context->sizes.begin());
-      status = seat.context->serve(call, route.sources.first);
+      Context& context = *seat.context;
+      std::copy_n(call.sizes.begin(), route.formulas.symbols, context.sizes.begin());
+      status = context.serve(call, route.sources.first, [&] {
+        if (is_short && !context.calls_back) return batcher_.run_short(context, program.number, rows);
+        return blanks && rows > Batcher::kFewRows ? batcher_.run_long(context) : context.run(0, context.instructions.size());
+      });
     } else if (!status) {
       status = call.delegate(seat.runner, route, call);
     }
-    give_back(choice.program->number, &seat);
+    give_back(program.number, is_short, &seat);
     if (status != kGuardFailed) return status;
   }
 }
 
 // It makes a seat when all are taken, up to a limit. After that, callers wait in line.
-Status Module::borrow(int64_t program, Call& call, Seat* seat) {
-  Seats& seats = seats_[program];
+Status Module::borrow(int64_t program, bool is_short, Call& call, Seat* seat) {
+  Seats& seats = seats_[2 * program + is_short];
+  const int64_t most = std::max<int64_t>(most_seats_, is_short * Batcher::kMostCalls);
   bool waits, makes;
   {
     Locked locked(lock_);
     const int64_t ticket = seats.tickets++;
-    auto must_wait = [&] { return ticket != seats.turn || (seats.free.empty() && seats.made >= most_seats_); };
+    auto must_wait = [&] { return ticket != seats.turn || (seats.free.empty() && seats.made >= most); };
     if ((waits = must_wait())) call.pause();
     while (must_wait()) pthread_cond_wait(&changed_, &lock_);
     if (++seats.turn != seats.tickets) pthread_cond_broadcast(&changed_);
@@ -105,14 +114,14 @@ Status Module::borrow(int64_t program, Call& call, Seat* seat) {
   }
   if (waits) call.resume();
   const Status status = makes ? make_seat(program, seat) : kOk;
-  if (status) give_back(program, nullptr);
+  if (status) give_back(program, is_short, nullptr);
   return status;
 }
 
 // With null, one could not be made.
-void Module::give_back(int64_t program, const Seat* seat) {
+void Module::give_back(int64_t program, bool is_short, const Seat* seat) {
   Locked locked(lock_);
-  Seats& seats = seats_[program];
+  Seats& seats = seats_[2 * program + is_short];
   seat ? seats.free.push_back(*seat) : void(--seats.made);
   if (seats.turn != seats.tickets) pthread_cond_broadcast(&changed_);
 }
@@ -144,6 +153,7 @@ void Module::after_fork(bool in_child) {
   for (Module* module = newest_module; module; module = module->older_) {
     if (in_child) {
       pthread_cond_init(&module->changed_, nullptr);
+      module->batcher_.restart();
       for (Seats& seats : module->seats_) seats.made = seats.free.size(), seats.turn = seats.tickets;
     }
     pthread_mutex_unlock(&module->lock_);

@@ -6,7 +6,7 @@
 
 #include <atomic>
 
-#include "context.h"
+#include "batching.h"
 #include "route.h"
 
 namespace collage {
@@ -20,7 +20,8 @@ struct Seat {
 class Module {
  public:
   struct State {
-    int64_t input, output;
+    enum Course { kChanges, kGrows, kStays };  // from step to step. One that grows keeps its earlier rows.
+    int64_t input, output, course;
   };
   struct Choice {
     const Route* route = nullptr;
@@ -55,6 +56,7 @@ class Module {
   const char* no_positions;   // why those are not known, or empty
   Pieces pieces;
   std::atomic<int64_t> calls{0}, guarded_calls{0};
+  int64_t stacked_calls() const { return batcher_.stacked_calls; }
 
  protected:
   // A program is loaded when it is first asked for. What this gives stays the client's.
@@ -70,18 +72,19 @@ class Module {
   Status run_whole(Call& call, bool blanks, bool* guarded);
   int64_t count_pieces(const Call& call) const;
   Status run_in_pieces(Call& call, int64_t count, bool* guarded);
-  Status borrow(int64_t program, Call& call, Seat* seat);
-  void give_back(int64_t program, const Seat* seat);
+  Status borrow(int64_t program, bool is_short, Call& call, Seat* seat);
+  void give_back(int64_t program, bool is_short, const Seat* seat);
   static void before_fork();
   static void after_fork(bool in_child);
 
   std::vector<Route> routes_;
   const char* placed_;  // the branches, in words
   int64_t most_seats_;
-  std::vector<Seats> seats_;
+  std::vector<Seats> seats_;  // two for each program: short calls have more, which stay small
   std::vector<std::vector<Arena>> spare_;
   pthread_mutex_t lock_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t changed_ = PTHREAD_COND_INITIALIZER;
+  Batcher batcher_{lock_, most_seats_};
   Module* older_;
 };
 

@@ -279,6 +279,8 @@ struct OnOpenMp {
 
 int pool_cores() { return pool.cores; }
 
+uint64_t float_mode() { return FloatMode::current().bits; }
+
 int64_t nanoseconds() {
   timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);

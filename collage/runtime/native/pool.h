@@ -59,6 +59,8 @@ class Caller {
 };
 
 int pool_cores();
+// How this thread rounds, and whether it flushes denormals.
+uint64_t float_mode();
 int64_t nanoseconds();
 // Waits until no thread of the pool that `caller` does not use is still spinning.
 void await_other_pool(const Caller& caller);

@@ -89,6 +89,7 @@ class PythonCall final : public Call {
   // An output that was not taken is left out, or is `otherwise`.
   PyObject* finish(Status status, PyObject* otherwise = nullptr) {
     if (status) return status == kMismatch ? Py_BuildValue("") : raise(status);
+    PyErr_Clear();  // a library may have raised in a stack, whose calls have since run alone
     if (whole_) return Py_IncRef(whole_), whole_;
     PyObject* outputs = PyDict_New();
     for (size_t at = 0; outputs && at < results_.size(); ++at) {
@@ -236,7 +237,7 @@ void collage_cut_at(Module* module, int64_t elements) { module->pieces.elements 
 
 void collage_forget_seats(Module* module) { module->forget(); }
 
-PyObject* collage_counts(Module* module) { return Py_BuildValue("LL", module->calls.load(), module->guarded_calls.load()); }
+PyObject* collage_counts(Module* module) { return Py_BuildValue("LLL", module->calls.load(), module->guarded_calls.load(), module->stacked_calls()); }
 
 // It is a function of Python's own kind, since ctypes would take longer than a small model does.
 PyObject* collage_server(Module* module) {
@@ -267,6 +268,22 @@ Stream* collage_stream(Module* module, int last) { return new Stream(*module, la
 void collage_drop_stream(Stream* stream) { delete stream; }
 
 void collage_reset(Stream* stream) { stream->reset(); }
+
+// False if the caches have to be brought to the host first.
+PyObject* collage_rewind(Stream* stream, int64_t count) {
+  const Status status = stream->rewind(count);
+  return status && status != kMismatch ? raise(status) : Py_BuildValue("i", !status);
+}
+
+void collage_fork(Stream* stream, Stream* other) {
+  if (Status status = stream->fork(*other)) raise(status);
+}
+
+// Puts a contiguous array in the place of a value of the state that is on a device.
+void collage_set_state(Stream* stream, int64_t at, PyObject* array) {
+  Borrowed borrowed;
+  stream->kept[at].data = borrowed.borrow(array).data, stream->kept[at].object = array;
+}
 
 // None, or a value of the state with all of its capacity, and how many rows are in use if it has any spare.
 PyObject* collage_state(Stream* stream, int64_t at) {

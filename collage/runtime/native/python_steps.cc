@@ -90,6 +90,7 @@ void collage_set_callback(Context* context, int64_t instruction, PyObject* funct
   size_t numbers = 0;
   for (int64_t operand : step.operands) numbers += 1 + context->operands[operand].shape.size;
   callback = {context, function, view, step.operands, std::vector<Reference>(step.operands.size), std::vector<int64_t>(numbers)};
+  context->calls_back = true;
   step.function = {step.result ? call_back<true> : call_back<false>, &callback};
 }
 

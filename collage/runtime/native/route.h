@@ -17,6 +17,7 @@ struct Port {
 
 struct Program {
   int64_t number, least_work;
+  int64_t stacked;  // the position in the sizes of the rows that a call adds to a stack, or -1
   List capacities;  // for each state that it can keep in place, the most rows that this comes to
   List rows;        // and the position in the sizes of how many it has after this call
 };

@@ -27,7 +27,7 @@ class Stream::Step final : public Call {
   }
 
   Status prepare(const Route& route, const Program& program, bool hosted) override {
-    sizes[kLastSymbol] = stream_.last_;
+    sizes[kLastSymbol] = stream_.last;
     for (int64_t at = 0; at < route.sources.size; ++at) {
       const Port& port = module_.inputs[route.sources[at]];
       if (port.state < 0 || given(port.state).type) continue;
@@ -101,7 +101,7 @@ class Stream::Step final : public Call {
 
   // -1 unless the output has to be cut.
   int position_axis(int output, const Value& value) const {
-    const int axis = stream_.last_ ? module_.position_axes[output] : -1;
+    const int axis = stream_.last ? module_.position_axes[output] : -1;
     return 0 <= axis && axis < value.rank && value.shape[axis] > 1 ? axis : -1;
   }
 
@@ -116,7 +116,7 @@ class Stream::Step final : public Call {
     next.shape.assign(made.shape, made.shape + made.rank);
     next.data = made.data, next.type = made.type, next.capacity = 0, next.object = made.object;
     if (made.object) return kOk;
-    if (made.data == kept.data) return next.capacity = kept.capacity, next.object = kept.object, kOk;
+    if (made.data == kept.data) return next.capacity = kept.capacity, next.object = kept.object, next.frozen = kept.frozen, kOk;
     char* const spare = stream_.spare(state, made.bytes());
     if (!spare) return no_memory();
     if (spare != made.data && made.bytes()) std::memcpy(spare, made.data, made.bytes());
@@ -131,19 +131,23 @@ class Stream::Step final : public Call {
 };
 
 Stream::Stream(Module& module, bool last)
-    : module(module), kept(module.states.size()), last_(last), next_(kept.size()), spacious_(module.take_spare()), compact_(2 * kept.size()) {}
+    : module(module), last(last), kept(module.states.size()), next_(kept.size()), spacious_(module.take_spare()), compact_(2 * kept.size()) {}
 
-Stream::~Stream() { module.keep_spare(std::move(spacious_)); }
+Stream::~Stream() { reset(), module.keep_spare(std::move(spacious_)); }
 
 Status Stream::step(Call& client) {
+  has_stepped_ = true;
   Step step(*this, client);
   const Status status = module.run(step, true);
   status ? step.forget_blanks() : kept.swap(next_);
-  for (Kept& each : next_) each.object = nullptr;
+  for (Kept& each : next_) each.object = nullptr, each.frozen = nullptr;
   return status;
 }
 
-void Stream::reset() { kept.assign(kept.size(), {}); }
+void Stream::reset() {
+  kept.assign(kept.size(), {}), prefix_ = nullptr;
+  for (Arena& memory : spacious_) memory.unmap();
+}
 
 // Memory that the value is not in.
 char* Stream::spare(int state, int64_t bytes) {
@@ -163,7 +167,7 @@ bool Stream::set_capacity(int state, int64_t rows) {
   if (!memory && smaller.address()) smaller.swap(spacious_[state]);
   if (!memory) return false;
   copy_rows(memory, pitch, static_cast<const char*>(own.data), (own.capacity ? own.capacity : used) * line, count, used * line);
-  own.data = memory, own.capacity = rows, own.object = nullptr;
+  own.data = memory, own.capacity = rows, own.object = nullptr, own.frozen = nullptr;
   return true;
 }
 

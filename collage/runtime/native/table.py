@@ -7,12 +7,22 @@ import numpy as np
 from collage.runtime.device import Device
 from collage.runtime.ffi import tvm_ffi
 from collage.runtime.native.arrays import type_number
-from collage.runtime.program import COPY, READ, Found, Instruction, Jump, Operand, Program
+from collage.runtime.program import (
+    COPY,
+    ENDS,
+    READ,
+    Found,
+    Instruction,
+    Jump,
+    Operand,
+    Program,
+    Rows,
+)
 from collage.runtime.sizes import Formula, symbols_in
 from collage.runtime.spec import Size
 
 _KINDS = ("block", "weight", "cell", "size")
-_ACTIONS = {COPY: 1, READ: 2}
+_ACTIONS = {COPY: 1, READ: 2, ENDS: 3}
 _UNUSED, _GUARD, _SIZE, _JUMP = range(4)
 
 
@@ -63,6 +73,7 @@ class Table:
         body += _memory(program, views)
         body += each(map(self._instruction, program.instructions))
         body += each(zip(program.results, _placeable(program, views), strict=True))
+        body += each(map(self._rows, program.stacking.instructions if program.stacking else ()))
         head = [threads, device.shared, device.dlpack_type, device.index, device.alignment]
         self.numbers = np.array([*head, len(program.inputs), *self._place.numbers, *body], np.int64)
 
@@ -72,6 +83,11 @@ class Table:
         shape = counted([self._place(size) for size in operand.shape])
         varies = any(isinstance(size, Formula) for size in operand.shape)
         return [*where, self._place(operand.offset), *shape, dtype.type_code, dtype.bits, varies]
+
+    def _rows(self, rows: Rows) -> list[int]:
+        fixed = [n for name, value in rows.fixed.items() for n in (self.symbols[name], value)]
+        own = rows.most, self._place(rows.count), self.symbols[rows.symbol]
+        return [rows.instruction, *own, *counted(fixed)]
 
     def _instruction(self, instruction: Instruction) -> list[int]:
         match instruction.result:

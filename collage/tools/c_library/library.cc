@@ -142,6 +142,8 @@ int64_t MODEL_calls(const MODEL_model* model) { return model ? model->module.cal
 
 int64_t MODEL_guarded_calls(const MODEL_model* model) { return model ? model->module.guarded_calls.load() : 0; }
 
+int64_t MODEL_batched_calls(const MODEL_model* model) { return model ? model->module.stacked_calls() : 0; }
+
 int MODEL_new_context(const MODEL_model* model, MODEL_context** context) {
   if (!model || !context) return refuse("a model, and a place for the context");
   return *context = new MODEL_context{model->module}, COLLAGE_OK;
@@ -170,4 +172,13 @@ int MODEL_step(MODEL_stream* stream, const collage_array* inputs, int input_coun
 }
 
 void MODEL_reset(MODEL_stream* stream) { stream ? stream->stream.reset() : void(); }
+
+int MODEL_rewind(MODEL_stream* stream, int64_t count) { return stream ? code_for(stream->stream.rewind(count)) : refuse("a stream"); }
+
+int MODEL_fork(MODEL_stream* stream, MODEL_stream** other) {
+  if (!stream || !other) return refuse("a stream, and a place for the other");
+  std::unique_ptr<MODEL_stream> made(new MODEL_stream{{stream->stream.module, stream->stream.last}});
+  const Status status = stream->stream.fork(made->stream);
+  return *other = status ? nullptr : made.release(), code_for(status);
+}
 }

@@ -67,6 +67,8 @@ int MODEL_threads(const MODEL_model* model);
 /* How many runs and steps it has served, and how many of them failed a guard and took the plain path. */
 int64_t MODEL_calls(const MODEL_model* model);
 int64_t MODEL_guarded_calls(const MODEL_model* model);
+/* How many of them shared a pass over the weights with another thread's. */
+int64_t MODEL_batched_calls(const MODEL_model* model);
 
 /* A context holds one caller's outputs. */
 int MODEL_new_context(const MODEL_model* model, MODEL_context** context);
@@ -81,6 +83,10 @@ void MODEL_free_stream(MODEL_stream* stream);
  * stream's own. A step that fails changes nothing. */
 int MODEL_step(MODEL_stream* stream, const collage_array* inputs, int input_count, collage_array* outputs, int output_count);
 void MODEL_reset(MODEL_stream* stream);
+/* Forgets the last `count` positions. If it cannot, it changes nothing. */
+int MODEL_rewind(MODEL_stream* stream, int64_t count);
+/* A new stream that goes on from the same state. Neither affects the other, and each must be freed. */
+int MODEL_fork(MODEL_stream* stream, MODEL_stream** other);
 
 #ifdef __cplusplus
 }

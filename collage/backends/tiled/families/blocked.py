@@ -110,7 +110,7 @@ def fitted(
     turned = attributes(node.source).get("transB")
     restores = [w if turned else w.transpose(1, 2, 0) for w in weights.factors]
     emulations = {node.index: functools.partial(multiplied, multiply, node)}
-    narrow = Narrow(format.precision, "weights only", emulations, {matrix.source: restores})
+    narrow = Narrow(format.precision, "weights only", emulations, {matrix.source: restores}, True)
     yield replace(next(_by_blocks(frame, source, weights, epilogue, cpu)), narrow=narrow)
 
 

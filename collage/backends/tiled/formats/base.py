@@ -132,7 +132,7 @@ class Format(Microkernel):
             return exact(*(arranged(x, Form(layout.PLAIN, "bfloat16")) for x in operands[:2]))
 
         emulations = {member.indices[0]: emulation for member in members}
-        return Narrow(self.precision, emulations=emulations) if self.calibration else None
+        return Narrow(self.precision, "", emulations, by_rows=True) if self.calibration else None
 
 
 def _with_padding(

@@ -7,7 +7,7 @@ are scaled back before the epilogue, so any of them can stand beside any other k
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import tirx
@@ -65,7 +65,8 @@ class IntegerFormat(Format):
             restores[node.source.input[1]] = layer.factors(depth, own, *axes)
         weights = [each.take(0, [at]) for at in range(len(nodes))]
         doubtful = any(member.keeps_nan for member in members)
-        return Rounded(weights, self.rounding(emulations, restores), layer=layer, doubtful=doubtful)
+        narrow = replace(self.rounding(emulations, restores), by_rows=True)
+        return Rounded(weights, narrow, layer=layer, doubtful=doubtful)
 
     def for_image(
         self, group: Group, source: Argument, g: Geometry, weight: Weight, whole: bool = False
