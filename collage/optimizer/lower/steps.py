@@ -341,7 +341,7 @@ def _check_kernel(kernel: object, candidate: Candidate) -> None:
 
 def _ranges(symbols: Iterable[Symbol]) -> list[Any]:
     """All that a schedule may depend on."""
-    return [(symbol.low, symbol.high, symbol.ceilings, symbol.points) for symbol in symbols]
+    return [(symbol.low, symbol.high, str(symbol.ceilings), symbol.points) for symbol in symbols]
 
 
 def _outside(node: str, bounds: tuple[int, ...]) -> str:
