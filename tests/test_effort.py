@@ -10,6 +10,7 @@ from models import Text, assert_same, expected, normal, optimized, parse, python
 import collage
 from collage.cache import Cache
 from collage.optimizer import results
+from collage.optimizer.frontend.job import prepare
 from collage.optimizer.measure.yardstick import Yardstick
 from collage.optimizer.placement import profiled, shortlist
 from collage.optimizer.placement.race import Racer
@@ -17,6 +18,7 @@ from collage.optimizer.placement.search.outlook import Entry, Outlook
 from collage.optimizer.report import terminal
 from collage.runtime.jobs import Outcome
 from collage.runtime.source import hash_of
+from collage.settings.options import Options
 
 KERNELS = "tvm,tvm-tiled"
 
@@ -222,3 +224,12 @@ def test_a_dry_run_lists_tuned_groups_only_where_a_real_run_would_have_them(tmp_
     assert not tuned(backends="tvm-tuned", tune_trials=0)
     assert tuned(tune_trials=8)
     assert tuned(backends="tvm-tuned")
+
+
+def test_a_large_batch_is_measured_and_checked_on_a_few_of_its_rows():
+    calls = [{"x": normal(16000, 512)}, {"x": normal(15000, 512)}]
+    for last, rows in (("Relu(m)", 3815), ("Softmax<axis=0>(m)", 16000)):
+        text = f"g (float[n,512] x) => (y) {{ m = MatMul(x, w)  y = {last} }}"
+        job = prepare(parse(text, w=normal(512, 512)), Options.parse(inputs=calls, threads=1))
+        assert len(job.points[0]["x"]) == pytest.approx(rows, rel=0.01)
+        assert [len(call["x"]) for call in job.sent] == [16000, 15000]

@@ -21,7 +21,7 @@ ENGINES = {"onnxruntime", "openvino"}
 class Sleeper(collage.Backend):
     """Right, and far slower than any engine."""
 
-    name, targets = "sleeper", ("cpu",)
+    name, targets, symbolic = "sleeper", ("cpu",), True
     rules = (collage.FusionRule("one", lambda group: True, lambda group: len(group.nodes) == 1),)
 
     def lower(self, match, variant, target):
@@ -94,6 +94,20 @@ def test_each_measured_size_has_its_own_race():
     assert len(set(map(json.dumps, races))) == len(races) > 1
     assert report["speedup"] == races[0]
     assert f"at n={report['points'][0]['sizes']['n']}; " in verdict.line(report)
+
+
+def test_the_verdict_is_on_the_calls_in_their_proportions_and_names_a_part_that_loses():
+    text = """g (float[n] x, bool c) => (float[n] y) {
+        y = If(c) <then_branch = t () => (float[n] a) { a = Relu(x) },
+                   else_branch = e () => (float[n] b) { b = Relu(x) }> }"""
+    sent = [(4, True)] * 5 + [(400, True)] * 2 + [(4, False)]
+    calls = [{"x": normal(size), "c": np.array(c)} for size, c in sent]
+    report = collage.optimize(parse(text), inputs=calls, backends=[Sleeper()]).report
+    found, parts = report["speedup"], report["speedup"]["parts"]
+    assert [part["calls"] for part in parts] == [5, 2, 1] and found["calls"] == 8
+    assert found["ms"] == pytest.approx(sum(part["ms"] * part["calls"] / 8 for part in parts))
+    assert "on your 8 calls, a loss with c=true, x of 4, a loss" in verdict.line(report)
+    assert "25% with c=true, x of 400: " in terminal.summary(report)
 
 
 def test_engines_are_given_the_inputs_that_are_fixed_or_choose_a_branch():

@@ -70,7 +70,8 @@ def optimize(
     driver = _driver()
     if results is None:
         return driver.dry_run(plan, options)
-    return _finished(driver.optimize(plan, options, shown, results, started), options)
+    with shown:
+        return _finished(driver.optimize(plan, options, shown, results, started), options)
 
 
 def _for_the_bridge(options: Options) -> tuple[Options, list[str]]:

@@ -93,9 +93,14 @@ def traced(
     return wanted
 
 
-def batch_of(model: Model) -> Symbol | None:
-    """The size that is `independent`, if one is."""
-    return next((each for each in model.symbols if each.given and independent(model, each)), None)
+def batched_inputs(model: Model) -> tuple[str, ...]:
+    """Those to cut along their first axes, if a call can be cut into any number of rows."""
+    free = (s for s in model.symbols if s.given and s.low <= 1 == s.step and not model.state)
+    if (batch := next((symbol for symbol in free if independent(model, symbol)), None)) is None:
+        return ()
+    names = tuple(name for name in model.inputs if batch in model.mentions([name]))
+    plain = not any(model.spec(name).opaque for name in (*names, *model.outputs))
+    return names if plain and model.defaults.keys().isdisjoint(names) else ()
 
 
 def independent(model: Model, symbol: Symbol) -> bool:

@@ -1,14 +1,18 @@
 """Choosing among the graphs that rewrite rules offer for one model, by placing and racing them."""
 
 import bisect
+import contextlib
 import fnmatch
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from collage.errors import CheckError, GuardFailed, ModelError, OptionError
+from collage.graph import sizes
 from collage.graph.model import Model
+from collage.graph.work import work_of
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.optimizer.accuracy.tolerance import at_full_accuracy
 from collage.optimizer.built import Built
@@ -29,8 +33,12 @@ from collage.settings.options import ALL, Options
 from collage.workers.progress import Progress
 
 _WORTH_PLACING = 0.03  # of the time
+_FAR_LESS = 0.6  # of the work
 _MOST_CALLS, _ROUNDS = 4, 9
 _INTERRUPTED = "the search was interrupted"
+
+_Offer = Callable[[Job, str], Job]
+"""A graph, after the rule of that name."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +82,61 @@ class Choice:
 
 
 def fastest(job: Job, start: Start, options: Options, progress: Progress) -> Choice:
-    """Each rule in turn is tried on the best graph so far, so that they add up."""
+    """Each rule in turn is tried on the best graph so far, so that they add up.
+
+    Where a guarded one is sure to take most calls, little time goes into the graphs before it.
+    """
+    offer = _offers(options)
+    if favourite := _favourite(job, options, offer):
+        choice = _in_turn(job, start, options, progress, offer, favourite)
+        if choice.interrupted or any(c.used for c in choice.considered if c.name == favourite):
+            return choice
+    return _in_turn(job, start, options, progress, offer, None)
+
+
+def _offers(options: Options) -> _Offer:
+    made: dict[tuple[int, str], tuple[Job, Job]] = {}
+
+    def offer(job: Job, name: str) -> Job:
+        if (id(job), name) not in made:
+            made[id(job), name] = job, rewritten(job, raced_rules()[name], options)
+        return made[id(job), name][1]
+
+    return offer
+
+
+def _favourite(job: Job, options: Options, offer: _Offer) -> str | None:
+    """The guarded rule, if any, that saves much of the work on the user's most typical call."""
+
+    def work(own: Job) -> float:
+        return sum(sizes.at(work_of(node, own.model), 0) for node in own.model.nodes)
+
+    modes = options.rewrite_modes
+    for name, rule in raced_rules().items() if job.real else ():
+        if rule.worth < 1 and modes.get(name, modes[ALL]) != "off":
+            with contextlib.suppress(NotImplementedError, ModelError):
+                if (own := offer(job, name)).guarded and work(own) < _FAR_LESS * work(job):
+                    return name
+    return None
+
+
+def _in_turn(
+    job: Job,
+    start: Start,
+    options: Options,
+    progress: Progress,
+    offer: _Offer,
+    favourite: str | None,
+) -> Choice:
     original, modes = start(job, None, None), options.rewrite_modes
-    placed, considered = [best := original.find()], list[Considered]()
+    placed, considered = [best := original.find(sparing=bool(favourite))], list[Considered]()
     interrupted = best.interrupted
     for name, rule in raced_rules().items():
         if (mode := modes.get(name, modes[ALL])) == "off" or interrupted:
             considered.append(Considered(name, reason=_INTERRUPTED if interrupted else "it is off"))
             continue
         try:
-            job = rewritten(best.job, rule, options)
+            job = offer(best.job, name)
             _check_pins(best.job.model, job.model, options)
             if (
                 mode != "on"
@@ -91,10 +144,12 @@ def fastest(job: Job, start: Start, options: Options, progress: Progress) -> Cho
                 and (share := max(best.saved_shares(job.model))) < _WORTH_PLACING
             ):
                 raise NotImplementedError(f"it could save only {max(share, 0):.1%} of the time")
-            progress.say(f"With the rewrite {name}")
+            progress.say(f"Trying the rewrite {name}")
             _check_answers(job, original)
             otherwise = (best.otherwise or best) if job.guarded else None
-            placed.append(built := start(job, original, otherwise).find())
+            placed.append(
+                built := start(job, original, otherwise).find(sparing=name < (favourite or ""))
+            )
             interrupted, speedup = built.interrupted, _speedup(built, best, original)
         except (NotImplementedError, CheckError, ModelError) as why:
             considered.append(Considered(name, reason=str(why), matched=type(why) is not NoMatch))

@@ -9,7 +9,7 @@ import numpy as np
 from collage.backends.api import Engine
 from collage.graph import sizes
 from collage.graph.model import Model
-from collage.optimizer.frontend.importer import work_of
+from collage.graph.work import work_of
 from collage.optimizer.frontend.job import Job
 from collage.optimizer.placement.levels import Search
 from collage.runtime.format.archive import Branch, Choice, Contents

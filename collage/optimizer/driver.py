@@ -19,6 +19,8 @@ from collage.optimizer.built import Built, Needs, all_needs, joined
 from collage.optimizer.frontend.load import model_file
 from collage.optimizer.frontend.plan import Part, Plan
 from collage.optimizer.frontend.samples.stored import with_unread
+from collage.optimizer.frontend.traffic import Stratum
+from collage.optimizer.placement import forecast
 from collage.optimizer.report import verdict
 from collage.optimizer.report.read import read_placement, when_guarded
 from collage.optimizer.report.write import write
@@ -72,12 +74,12 @@ def optimize(
                 raise disk_full(tempfile.gettempdir()) from error
             raise
         stack.close()
-        report = _with_verdict(contents.report, races)
+        report = _with_verdict(contents.report, races, plan.traffic)
         report |= {"optimize_seconds": time.perf_counter() - started}
         report["notes"] = list(dict.fromkeys([*plan.remarks, *report["notes"]]))
         report |= {"fixed": fixed} if fixed else {}
         contents = replace(contents, report=write(report, options.report))
-        if all(choice.final for _, choice in chosen) and not _winner(races[0]):
+        if all(choice.final for _, choice in chosen) and not _winner(report["speedup"] or ""):
             results.keep(contents)  # another run has no reason to do better
         return contents
 
@@ -97,8 +99,8 @@ def _winner(race: Race) -> str | None:
 
 def _underrated(built: Built, races: list[Race]) -> frozenset[str]:
     """The engines that beat the module, though their costs had kept them out of its own race."""
-    pairs = zip(races, built.unraced, strict=False)
-    return frozenset(name for race, unraced in pairs for name in unraced if name == _winner(race))
+    winners = set(map(_winner, races))
+    return frozenset(name for unraced in built.unraced for name in unraced if name in winners)
 
 
 def _raced(
@@ -109,24 +111,33 @@ def _raced(
     worker: JobRunner | None,
     progress: Progress,
 ) -> list[Race]:
-    """At each size that the first part was measured at."""
+    """On each stratum of the user's calls, or else at each of the first part's points."""
     if why := _no_race(plan, options, first):
         return [why]
     assert worker is not None
-    progress.say("Racing the engines")
-    built = first.best
-    calls = [with_unread(contents, call) | plan.fixed for call in built.job.points[: len(built.ms)]]
+    progress.stage(forecast.VERDICT_SECONDS, 0)
+    progress.doing("Racing the engines")
+    points = first.best.job.points[: len(first.best.ms)]
+    made_up = [[with_unread(contents, call) | plan.fixed] for call in points]
     with scratch() as folder:
-        return against_engines(contents, model_file(plan.source, folder), calls, built.ms, worker)
+        parts = [stratum.calls for stratum in plan.traffic] or made_up
+        return against_engines(contents, model_file(plan.source, folder), parts, worker)
 
 
-def _with_verdict(report: Report, races: list[Race]) -> Report:
+def _with_verdict(report: Report, races: list[Race], traffic: list[Stratum]) -> Report:
+    pairs = zip(races, traffic, strict=False)
+    parts: list[Report]
+    parts = [r | {"when": s.when, "calls": s.count} for r, s in pairs if not isinstance(r, str)]
+    if parts and set.intersection(*(set(part["engines"]) for part in parts)):
+        return report | {"speedup": verdict.combined(parts)}
+    if parts:
+        races = ["no one engine runs all the calls"]
     found = [
         {"speedup": None, "not_raced": r} if isinstance(r, str) else {"speedup": r} for r in races
     ]
     if "points" in report:
-        pairs = itertools.zip_longest(report["points"], found, fillvalue=found[0])
-        report = report | {"points": [point | own for point, own in pairs]}
+        both = itertools.zip_longest(report["points"], found, fillvalue=found[0])
+        report = report | {"points": [point | own for point, own in both]}
     return report | found[0]
 
 
@@ -152,7 +163,7 @@ def _chosen(
     if len(options.levels) > 1:  # so that a wrong one is refused before the others are built
         for part in plan.parts:
             pipeline.check_target(part.options)
-    for part in plan.parts:
+    for at, part in enumerate(plan.parts):
         own = part.options
         replay = None if own.placement is None else read_placement(own.placement, part.label)
         if any(choice.interrupted for _, choice in chosen):
@@ -160,7 +171,9 @@ def _chosen(
         if part.label:
             progress.say(f"For {part.label}")
         try:
-            with pipeline.opened(own, progress, signals, contenders) as start:
+            with pipeline.opened(
+                own, progress, signals, contenders, len(plan.parts) - at - 1
+            ) as start:
                 if replay:
                     chosen.append((part, replayed(part.job, start, own, replay)))
                 else:

@@ -7,11 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from collage.graph import sizes
-from collage.graph.model import Model
-from collage.graph.operators import Trait, has, record
-from collage.graph.rows import batch_of
+from collage.graph.rows import batched_inputs
+from collage.graph.work import product_weights, total_work
 from collage.optimizer.alternatives import Considered
-from collage.optimizer.frontend.importer import work_of
 from collage.optimizer.frontend.job import Job
 from collage.optimizer.frontend.samples.stored import with_unread
 from collage.optimizer.rewrites.rule import PIECES
@@ -34,7 +32,7 @@ def chosen(
     modes, job = options.rewrite_modes, parts[0]
     if (mode := modes.get(PIECES, modes[ALL])) == "off":
         return None, Considered(PIECES, reason="it is off")
-    found = {_cut_inputs(part.model) for part in parts}
+    found = {batched_inputs(part.model) for part in parts}
     if len(found) > 1 or not (names := found.pop()) or contents.target != "cpu":
         why = "the model has no batch of any size whose rows are independent"
         return None, Considered(PIECES, reason=why, matched=False)
@@ -42,8 +40,9 @@ def chosen(
     def elements(call: Arrays) -> int:
         return max(np.size(call[name]) for name in names)
 
-    usual = math.ceil(elements(job.points[0]) * _least_share(job.model))
-    pieces, call = Pieces(names, usual), max(job.real, key=elements, default=None)
+    least = max(2 * _USES * product_weights(job.model), _WORK)
+    usual = math.ceil(elements(job.points[0]) * least / max(sizes.at(total_work(job.model), 0), 1))
+    pieces, call = Pieces(names, usual), max(job.sent, key=elements, default=None)
     scales: dict[int, float] = {}
     if call and worker and mode != "on":
         rows, most = len(call[names[0]]), max(_SCALES) * usual * contents.threads
@@ -64,19 +63,3 @@ def chosen(
     whole = times[list(scales).index(min(scales))]
     words = f"with {math.ceil(kept / list(scales)[best])} rows of {kept} at a time"
     return Pieces(names, limits[best]), Considered(PIECES, True, whole / times[best], words, True)
-
-
-def _cut_inputs(model: Model) -> tuple[str, ...]:
-    if model.state or (batch := batch_of(model)) is None or batch.low > 1 or batch.step > 1:
-        return ()
-    names = tuple(name for name in model.inputs if batch in model.mentions([name]))
-    plain = not any(model.spec(name).opaque for name in (*names, *model.outputs))
-    return names if plain and model.defaults.keys().isdisjoint(names) else ()
-
-
-def _least_share(model: Model) -> float:
-    """Of the most typical call."""
-    products = (n for n in model.nodes if has(n, Trait.PRODUCT) or record(n).weights is not None)
-    weights = {name for node in products for name in node.input if name in model.constants}
-    least = max(2 * _USES * sum(model.constants[name].size for name in weights), _WORK)
-    return least / max(sum(sizes.at(work_of(node, model), 0) for node in model.nodes), 1)

@@ -39,7 +39,7 @@ from collage.optimizer.measure.stored_errors import StoredErrors
 from collage.optimizer.measure.trials import TrialMaker
 from collage.optimizer.measure.untuned_reference import RelaxReference, UntunedReference
 from collage.optimizer.measure.yardstick import Yardstick
-from collage.optimizer.placement import forecast, plain, ranges, replay
+from collage.optimizer.placement import forecast, plain, ranges, replay, shortlist
 from collage.optimizer.placement.blame import blame
 from collage.optimizer.placement.levels import Search
 from collage.optimizer.placement.placer import Placement, Placer
@@ -95,7 +95,11 @@ the module for any calls that it refuses."""
 
 @contextlib.contextmanager
 def opened(
-    options: Options, progress: Progress, signals: interrupts.Interrupts, contenders: frozenset[str]
+    options: Options,
+    progress: Progress,
+    signals: interrupts.Interrupts,
+    contenders: frozenset[str],
+    later_parts: int,
 ) -> Iterator[Start]:
     """The device and the cache, for some graphs. `contenders` race whatever their costs are."""
     lineup = registry.choose(options)
@@ -115,7 +119,17 @@ def opened(
             own = registry.choose(options) if original else lineup  # a backend may keep state
             catalog = Catalog(import_model(job.model, job.indices), own, target, options.pin)
             parts = catalog, cache, worker, stack.enter_context(scratch())
-            return Run(job, options, progress, *parts, signals, contenders, original, otherwise)
+            return Run(
+                job,
+                options,
+                progress,
+                *parts,
+                signals,
+                contenders,
+                original,
+                otherwise,
+                later_parts,
+            )
 
         yield start
 
@@ -168,7 +182,9 @@ class Run:
         contenders: frozenset[str],
         original: "Run | None",
         otherwise: Built | None,
+        later_parts: int,
     ) -> None:
+        self._later_parts = later_parts
         self._signals, self._contenders = signals, contenders
         self._original, self._otherwise = original, otherwise
         self.job, self._options, self._progress = job, options, progress
@@ -229,11 +245,11 @@ class Run:
                 HeldOut(budget, job.held_out, real, self.checks.reference, graph.model.outputs),
             )
 
-    def find(self, groups: list[dict[str, Any]] | None = None) -> Built:
+    def find(self, groups: list[dict[str, Any]] | None = None, sparing: bool = False) -> Built:
         """The best module that passes its final check. `groups` are those of one to replay."""
         searches, interrupted = self._searches(groups), False
         for search in searches:
-            search.contenders = self._contenders
+            search.contenders, search.sparing = self._contenders, sparing and self._may_spare()
         for _ in range(_ATTEMPTS):
             if interrupted:
                 for search in searches:
@@ -243,7 +259,7 @@ class Run:
             winners = [search.winner for search in searches if search.winner]
             spans = ranges.divide(self._catalog.graph, self._racer, winners)
             winner = self._placers[0].priced(ranges.serving(spans, 0))
-            self._progress.say("Checking the saved module")
+            self._progress.doing("Checking the saved module")
             contents, outcome = self._checked(spans, winner)
             narrow = any(span.placement.narrow for span in spans)
             if outcome.fault:
@@ -256,6 +272,10 @@ class Run:
             f"No placement gave the reference's answers; the last had {outcome.fault}. "
             "If the model amplifies rounding, allow more with --rtol or --atol."
         )
+
+    def _may_spare(self) -> bool:
+        catalog = self._catalog
+        return self._options.search == "op" and not self._budgeted and shortlist.by_timing(catalog)
 
     def _checked(
         self, spans: list[ranges.Span], winner: Placement
@@ -299,6 +319,9 @@ class Run:
             catalog.add_usual()
             if calibration:
                 catalog.add_narrow(calibration)
+        if self._progress.shown:
+            own = forecast.seconds(catalog, options)
+            self._progress.stage(own, own * self._later_parts + forecast.VERDICT_SECONDS)
         share = dataclasses.replace(options, time_budget=options.time_budget / len(self._placers))
         return [
             Search(point, catalog, placer, self._racer, share, self._progress, replayed, precision)

@@ -11,6 +11,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 _STEADY_MS = 25.0  # a call this long averages out the machine's hiccups by itself
+_LONG_MS = 100.0  # and one this long gains nothing from a call that warms up
 _CALLS_A_TURN, _SHORTEST_TURN, _LONGEST_TURN = 50, 0.004, 0.06
 _YARD = 192
 YARDSTICK_WORK = 2 * _YARD**3
@@ -33,6 +34,10 @@ def sample(
 ) -> list[float]:
     """Milliseconds for each call of a burst, after one call that is not counted."""
     call()
+    return _burst(call, seconds, least, most)
+
+
+def _burst(call: Callable[[], object], seconds: float, least: int, most: int = 2000) -> list[float]:
     times: list[float] = []
     end = time.perf_counter() + seconds
     while len(times) < least or (len(times) < most and time.perf_counter() < end):
@@ -82,7 +87,9 @@ def turn_seconds(ms: float) -> float:
 def turn(call: Callable[[], object], seconds: float) -> float:
     """The median milliseconds of a burst of calls, which starts once all threads are quiet."""
     settle()
-    times = sample(call, seconds, least=1)
+    if (first := _burst(call, 0.0, 1))[0] > _LONG_MS:
+        return first[0]
+    times = _burst(call, seconds, 1)
     if len(times) < 3 and min(times) < _STEADY_MS:
         times += sample(call, 0.0, least=2)
     return float(np.median(times))

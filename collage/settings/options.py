@@ -167,9 +167,7 @@ class Options:
         Kind("LEVEL", _levels, str | list[str]),
         "build for a lower instruction set, or for several: x86-64-v3,x86-64-v4",
     )
-    search: str = option(
-        "two-level", choice(*SEARCHES), "how far to search (default: two-level)", axis=True
-    )
+    search: str = option("op", choice(*SEARCHES), "how far to search (default: op)", axis=True)
     threads: int | None = option(
         None, COUNT, "the most threads for a call (default: every physical core)", axis=True
     )

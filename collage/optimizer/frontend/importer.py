@@ -6,7 +6,6 @@ A node that cannot be imported stays opaque, and the rest of the model is unaffe
 import contextlib
 import hashlib
 import io
-import math
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -36,7 +35,7 @@ from collage.graph.model import RELAX_DOMAIN, Model, calls_out, reads, subgraphs
 from collage.graph.operators import record
 from collage.graph.randomness import is_random
 from collage.graph.relax import Import, filled, of_sizes
-from collage.graph.site import UNKNOWN, Site
+from collage.graph.work import work_of
 from collage.optimizer.frontend.from_relax import wrapped
 from collage.runtime.packing import Weight
 
@@ -297,16 +296,3 @@ def _signature(node: onnx.NodeProto, outputs: tuple[str, ...], model: Model) -> 
     symbols = sizes.ordered(model.mentions([*reads(node), *model.needs(node), *outputs]))
     parts += [(s.name, s.low, s.high, s.ceilings, s.points, s.anchor in outputs) for s in symbols]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-def work_of(node: onnx.NodeProto, model: Model) -> sizes.Size:
-    """A rough count of its arithmetic."""
-
-    def size(name: str) -> sizes.Size:
-        return math.prod(d for d in model.spec(name).shape or () if not isinstance(d, str))
-
-    results = sum(size(name) for name in node.output if name)
-    with contextlib.suppress(*UNKNOWN):
-        if work := record(node).work:
-            return work(Site(node, model), results)
-    return results

@@ -12,13 +12,21 @@ from collage.graph.model import Model
 from collage.graph.operators import Trait, has, record
 from collage.optimizer.frontend import defaults, reading
 from collage.optimizer.frontend.load import Source, load
-from collage.optimizer.frontend.samples import checked, make_samples, points, read_given, split
+from collage.optimizer.frontend.samples import (
+    checked,
+    make_samples,
+    points,
+    read_given,
+    slices,
+    split,
+)
 from collage.optimizer.frontend.shapes.inputs import by_name, fix_sizes
 from collage.optimizer.frontend.shapes.opening import Opened, opened
 from collage.optimizer.frontend.widest import widest
 from collage.optimizer.rewrites.clean import clean
 from collage.optimizer.rewrites.float16 import Float16
 from collage.optimizer.rewrites.rule import NoMatch, RacedRule
+from collage.runtime import host
 from collage.runtime.spec import Arrays
 from collage.settings.options import Options
 from collage.settings.reads import Read
@@ -37,7 +45,9 @@ class Job:
     notes: tuple[str, ...] = ()
     """What was decided about the inputs that the user may not expect."""
     real: tuple[Arrays, ...] = ()
-    """Those of `samples` that are the user's own."""
+    """The user's own calls, or slices of large ones. Under an error budget they are whole."""
+    sent: tuple[Arrays, ...] = ()
+    """Those calls as they were given."""
     held_out: tuple[Arrays, ...] = ()
     """Under an error budget, real calls that are for the last check alone."""
 
@@ -101,18 +111,42 @@ def prepare(source: Source, options: Options, target: Callable[[], str] | None =
     job = Job(model, Indices(model), [], [], whole or model.general or model, tuple(notes))
     if options.dry_run and not given:
         return job
-    rng = np.random.default_rng(options.seed)
-    given = checked(model, job.indices, points.fitted(model, as_asked, given))
+    return _with_data(job, points.fitted(model, as_asked, given), options, target)
+
+
+def _with_data(
+    job: Job, given: list[Arrays], options: Options, target: Callable[[], str] | None
+) -> Job:
+    model, rng = job.model, np.random.default_rng(options.seed)
+    given = checked(model, job.indices, given)
     if options.max_error is not None:
         given, held_out = split.split(given)
         job = replace(job, held_out=tuple(held_out))
-    if any(symbol.given for symbol in model.symbols):
-        measured, rest = points.spread(model, job.indices, given, rng)
-    else:
+    if not any(symbol.given for symbol in model.symbols):
         first, *rest = make_samples(model, job.indices, given, rng)
-        measured = [first]
-    points.record(model, measured)
-    return replace(job, points=measured, samples=[*measured, *rest], real=tuple(given))
+        return _measured_on(replace(job, real=tuple(given), sent=tuple(given)), [first], rest)
+    small = slices.sliced(model, given, options.threads or host.cores())
+    whole_of = {id(part): call for part, call in zip(small, given, strict=True) if part is not call}
+    if whole_of and target and target() != "cpu":  # a GPU's kernels are chosen for the whole batch
+        small, whole_of = given, {}
+    for symbol in (symbol for symbol in model.symbols if symbol.given and whole_of):
+        most = max(np.shape(part[symbol.anchor])[symbol.axis] for part in small)
+        symbol.usual = tuple(min(size, most) for size in symbol.usual)
+    measured, rest = points.spread(model, job.indices, small, rng)
+    if options.max_error is not None:
+        small, rest = (
+            given,
+            [*(call for call in rest if id(call) not in whole_of), *whole_of.values()],
+        )
+    elif whole_of:
+        fewer = slices.for_a_check(model)
+        rest = [fewer(call) if id(call) in whole_of else call for call in rest]
+    return _measured_on(replace(job, real=tuple(small), sent=tuple(given)), measured, rest)
+
+
+def _measured_on(job: Job, measured: list[Arrays], rest: list[Arrays]) -> Job:
+    points.record(job.model, measured)
+    return replace(job, points=measured, samples=[*measured, *rest])
 
 
 def rewritten(job: Job, rule: type[RacedRule], options: Options) -> Job:

@@ -10,8 +10,9 @@ from collage.optimizer.frontend import branches, reading, state
 from collage.optimizer.frontend.branches import Case
 from collage.optimizer.frontend.job import Job, is_relax, prepare
 from collage.optimizer.frontend.load import Source, load
-from collage.optimizer.frontend.samples import read_given
+from collage.optimizer.frontend.samples import read_marked
 from collage.optimizer.frontend.shapes.inputs import by_name
+from collage.optimizer.frontend.traffic import Stratum, strata
 from collage.optimizer.rewrites.clean import clean
 from collage.optimizer.rewrites.rule import PIECES, raced_rules
 from collage.runtime.spec import Arrays
@@ -39,6 +40,7 @@ class Plan:
     """Notes that are of no one part."""
     source: Source | None = None
     """The model as the user gave it."""
+    traffic: list[Stratum] = field(default_factory=list)
 
     @property
     def notes(self) -> list[str]:
@@ -74,13 +76,21 @@ def _for_one_cpu(source: Source, options: Options, target: Callable[[], str]) ->
     model, fixed = branches.fixed(
         source if isinstance(source, Model) else load(source), options.fix
     )
-    given = read_given(options.inputs, model)
-    given = [by_name(call, model, "inputs=", "inputs={NAME: array}") for call in given]
+    marked = list(read_marked(options.inputs, model))
+    given = [by_name(call, model, "inputs=", "inputs={NAME: array}") for call, _ in marked]
+    sent = [call | fixed for call, (_, usual) in zip(given, marked, strict=True) if usual]
     given = [{name: call[name] for name in call if name not in fixed} for call in given]
     model = replace(model, state=state.pairs(model, options.state), types=dict(model.types))
     options, notes = state.with_masks(model, replace(options, inputs=tuple(given)), given)
     if not (cases := [] if model.overridable else branches.cases(model, given)):
-        return Plan([Part(prepare(model, options, target), options)], fixed, None, notes)
+        return Plan(
+            [Part(prepare(model, options, target), options)],
+            fixed,
+            None,
+            notes,
+            None,
+            strata(sent, []),
+        )
     parts, faults = [], {}
     for case in cases:
         try:
@@ -93,7 +103,7 @@ def _for_one_cpu(source: Source, options: Options, target: Callable[[], str]) ->
     clean(whole := model.copy())
     reading.with_reads(whole, map(Read.parse, options.read))
     notes += [f"An engine runs the calls with {case}. {fault}" for case, fault in faults.items()]
-    return Plan(_with_their_pins(parts, options), fixed, whole, notes)
+    return Plan(_with_their_pins(parts, options), fixed, whole, notes, None, strata(sent, cases))
 
 
 def _with_their_pins(parts: list[Part], options: Options) -> list[Part]:

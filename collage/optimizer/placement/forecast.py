@@ -14,6 +14,7 @@ _SECONDS_A_GIGABYTE = 55.0  # of weights: loading them into the reference, engin
 _CALLS = 130  # of the whole model, in all its races
 _OF_THE_PEAK = 0.7  # what a model reaches of the yardstick's rate
 _SECONDS_A_TRIAL = 1.0
+VERDICT_SECONDS = 6.0
 
 
 def seconds(catalog: Catalog, options: Options) -> float:

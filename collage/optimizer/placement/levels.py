@@ -42,6 +42,8 @@ class Search:
     """Only under an error budget."""
     contenders: frozenset[str] = frozenset()
     """Backends that race alone, however far behind their costs are."""
+    sparing: bool = False
+    """Whether few calls will take this graph, so that any placement on kernels will do."""
     winner: Placement | None = field(default=None, init=False)
     baselines: dict[str, float] = field(default_factory=dict, init=False)
     """The whole model's milliseconds on each backend alone."""
@@ -56,9 +58,9 @@ class Search:
         return {s.name: s.points[self.point] for s in self.catalog.graph.model.symbols if s.given}
 
     def run(self) -> None:
-        if self.sizes:
-            self.progress.say(f"At {', '.join(f'{n}={size}' for n, size in self.sizes.items())}")
         thorough = self.options.search == "evolution" or self.replayed is not None
+        if self.sparing and self._place_sparingly():
+            return
         if not thorough and shortlist.applies(self.catalog):
             self._shortlist = shortlist.Shortlist(self.placer, self.point)
             self._shortlist.run()
@@ -68,7 +70,7 @@ class Search:
         free = self.replayed is None and not self.catalog.pins
         for checked in (False, True):  # a rival is tried on hard values only once one has won
             others, baselines = self._rivals(first, checked) if free else ([], {})
-            self.progress.say("Racing whole modules")
+            self.progress.doing("Racing whole modules")
             outcomes = self.racer.race([*narrow, first, *others, *baselines.values()], self.point)
             leads = self._costs_decide() and not outcomes[self.winner].fault
             ranked = [self.winner] if leads else _competitive(outcomes, self.placer)
@@ -83,6 +85,18 @@ class Search:
         self.winner, self.course["winner_ms"] = ranked[0], outcomes[ranked[0]].ms
         if self.options.search != "op" and self.replayed is None:
             self._refine(ranked)
+
+    def _place_sparingly(self) -> bool:
+        """With one candidate measured for each group. Says whether that gave a placement."""
+        placer, firsts = self.placer, shortlist.firsts(self.catalog)
+        placer.passed_over = set(self.catalog.wide).difference(firsts)
+        try:
+            self.winner = placer.place_sparingly(checked=True)
+        except (ModelError, NoCoverError):
+            placer.passed_over = set()
+            return False
+        self.course = {"level": "op", "winner_ms": None}
+        return True
 
     def place(self) -> Placement:
         """The first level alone: the cheapest placement by its parts."""
@@ -134,7 +148,7 @@ class Search:
         )
 
     def _refine(self, ranked: list[Placement]) -> None:
-        self.progress.say(
+        self.progress.doing(
             f"Refining for up to {self.options.time_budget:g} s; Ctrl-C keeps the best"
         )
         self.winner, course = refine(self.placer, self.racer, self.point, ranked, self.options)

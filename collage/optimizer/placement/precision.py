@@ -161,7 +161,7 @@ class PrecisionPlacer:
                 break
             error = self.whole.error(placement.candidates)
             self._tried[placer].append(proposal)
-            self._progress.say(f"Error {error.mean:.3g} at about {placement.predicted_ms:.3g} ms")
+            self._progress.doing(f"Error {error.mean:.3g} at about {placement.predicted_ms:.3g} ms")
             if 0 < error.cautious < math.inf:
                 self._scale = error.cautious / predicted
             if error.cautious <= self.limit:

@@ -1,4 +1,4 @@
-"""The default second level: timing steps in their places in the model, and placing by those times.
+"""The second level: timing steps in their places in the model, and placing by those times.
 
 A group that is timed alone does not find what the step before it left in the caches, or on which
 core. One run of a module times all its steps, so a few modules try a runner-up at every group.

@@ -26,14 +26,14 @@ _PROMISING = 1.15  # times the kernels' cost, within which an engine's segments 
 _MUCH_UNTUNED = 0.25  # of the time of a segment's nodes
 
 
-def applies(catalog: Catalog) -> bool:
+def by_timing(catalog: Catalog) -> bool:
     """Not where a backend has costs of its own, or on a GPU, which has few variants."""
     backends = catalog.lineup.backends.values()
-    return (
-        not catalog.target.asynchronous
-        and all(type(backend).cost is Backend.cost for backend in backends)
-        and len({candidate.identity for candidate in catalog.wide}) > MANY
-    )
+    return not catalog.target.asynchronous and all(type(b).cost is Backend.cost for b in backends)
+
+
+def applies(catalog: Catalog) -> bool:
+    return by_timing(catalog) and len({candidate.identity for candidate in catalog.wide}) > MANY
 
 
 def firsts(catalog: Catalog) -> list[Candidate]:

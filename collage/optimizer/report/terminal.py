@@ -47,7 +47,7 @@ def summary(report: Report, *extra: tuple[str, str]) -> str:
     ]
     if "ranges" in report:
         rows.append(
-            ("Ranges", f"{_ranges(report)}; the other rows are for the first of these sizes:")
+            ("Ranges", f"{_ranges(report)}; the rows below are for the first of these sizes:")
         )
         rows += [("", _point(point)) for point in report["points"]]
     rows += _cases(report) + _rewrites(report)
@@ -80,9 +80,14 @@ def _races(report: Report) -> list[tuple[str, str]]:
     rows = [("Latency", latency(report["latency_ms"]))]
     if found := report.get("speedup"):
         times = sorted(found["engines"].items(), key=lambda engine: engine[1])
-        rows = [("Latency", f"this module: {ms(found['ms'])}")]
+        mean = f", for the mean of your {n} calls" if (n := found.get("calls", 0)) > 1 else ""
+        rows = [("Latency", f"this module: {ms(found['ms'])}{mean}")]
         rows += [("", f"{verdict.ENGINES[name]}: {ms(time)}") for name, time in times]
         rows += [("", f"{verdict.ENGINES[name]}: {why}") for name, why in found["left_out"].items()]
+        for index, part in enumerate(found.get("parts", ())):
+            text = f"{part['calls'] / found['calls']:.0%} with {part['when']}: {ms(part['ms'])}, "
+            text += f"{part['median']:.2f} times the speed of {verdict.ENGINES[part['over']]}"
+            rows.append(("" if index else "Your calls", text))
     own = report.get("search", {}).get("winner_ms") or report["latency_ms"]["p50"]
     slower = [(time / own, name, "") for name, time in report["baselines"].items()]
     slower += [
@@ -109,7 +114,7 @@ def _cases(report: Report) -> list[tuple[str, str]]:
     """What the module takes for granted, which branches it has, and what a stream keeps."""
     rows = [("Fixed", f"{name}={json.dumps(v)}") for name, v in report.get("fixed", {}).items()]
     if "when" in report:
-        rows.append(("Built for", f"{report['when']}: the other rows are for this one"))
+        rows.append(("Built for", f"{report['when']}: the rows below are for this one"))
         rows += [("", f"{b['when']}: {ms(b['latency_ms']['p50'])}") for b in report["branches"]]
     if kept := [each["state"] for each in (report, *report.get("branches", ())) if "state" in each]:
         count, in_place = len(kept[0]["pairs"]), max(len(each["in_place"]) for each in kept)

@@ -1,7 +1,6 @@
 """The report's first line: whether the module beats the engine that a user would call instead."""
 
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,17 +13,44 @@ ENGINES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "tensorrt": "T
 _LEVEL = 1.03  # a ratio this near to 1 is a tie, however steady the rounds were
 
 
-def speedup(times: Mapping[str, Sequence[float]]) -> dict[str, Any]:
-    """From the milliseconds of `MODULE` and of each engine, in each round of one race."""
-    own = times[MODULE]
+def speedup(times: Mapping[str, Sequence[float]], varied: bool = False) -> dict[str, Any]:
+    """From the milliseconds of `MODULE` and of each engine, in each round of one race.
+
+    If the rounds are `varied` in their calls, their totals count, and not their medians.
+    """
+    own = np.array(times[MODULE])
     # An engine that has left the race early is judged by the rounds that it was in.
-    ratios = {n: np.divide(t, own[: len(t)]) for n, t in times.items() if n != MODULE}
-    ms = statistics.median(own)
-    engines = {name: ms * float(np.median(each)) for name, each in ratios.items()}
+    paired = {name: (np.array(t), own[: len(t)]) for name, t in times.items() if name != MODULE}
+    ratios = {n: a.sum() / b.sum() if varied else np.median(a / b) for n, (a, b) in paired.items()}
+    over, ms = min(ratios, key=ratios.__getitem__), float((np.mean if varied else np.median)(own))
+    low, high = np.quantile(np.divide(*paired[over]), [0.25, 0.75])
+    return _figures(ms, {name: ms * ratio for name, ratio in ratios.items()}, low, high)
+
+
+def combined(parts: Sequence[Report]) -> dict[str, Any]:
+    """For the mean call on one engine, from races that each stand for so many `calls`."""
+    calls = [part["calls"] for part in parts]
+
+    def mean(values: Iterable[float]) -> float:
+        return float(np.average(list(values), weights=calls))
+
+    names = [name for name in parts[0]["engines"] if all(name in p["engines"] for p in parts)]
+    engines = {name: mean(part["engines"][name] for part in parts) for name in names}
+    over, ms = min(engines, key=engines.__getitem__), mean(part["ms"] for part in parts)
+    low, high = (
+        mean(p["engines"][over] * p[end] / p["median"] for p in parts) / ms
+        for end in ("low", "high")
+    )
+    left_out = {name: why for part in parts for name, why in part["left_out"].items()}
+    found = _figures(ms, engines, low, high) | {"left_out": left_out, "calls": sum(calls)}
+    return found | ({"parts": list(parts)} if parts[1:] else {})
+
+
+def _figures(ms: float, engines: dict[str, float], low: float, high: float) -> dict[str, Any]:
     over = min(engines, key=engines.__getitem__)
-    low, median, high = map(float, np.quantile(ratios[over], [0.25, 0.5, 0.75]))
-    figures = {"median": median, "low": low, "high": high}
-    return figures | {"over": over, "ms": ms, "engines": engines}
+    ratio = float(engines[over] / ms)
+    figures = {"median": ratio, "low": min(float(low), ratio), "high": max(float(high), ratio)}
+    return figures | {"over": over, "ms": ms, "engines": {n: float(t) for n, t in engines.items()}}
 
 
 def outcome(found: Report) -> str:
@@ -42,20 +68,25 @@ def line(report: Report) -> str:
             "To compare, run collage benchmark MODULE --against MODEL."
         )
     points = [point for point in report.get("points", ()) if point.get("speedup")]
-    text = claim(found) + (f" at {_sizes(points[0])}" if points else "")
-    others = [point["speedup"] for point in points[1:]]
-    if others:
-        least, most = (f"{pick(each['median'] for each in others):.2f}" for pick in (min, max))
-        spread = least if least == most else f"{least} to {most}"
-        text += f"; {spread} times at the other size{'s' * (len(others) > 1)}"
-        unwon = [point for point in points[1:] if outcome(point["speedup"]) != "win"]
-        text += "".join(f", a {outcome(p['speedup'])} at {_sizes(p)}" for p in unwon)
-    won = all(outcome(each) == "win" for each in (found, *others))
-    return f"{text}." if won else f"{text}. {_advice(report)}".rstrip()
+    text = claim(found, " in fp32" * ("budget" in report))
+    if count := found.get("calls"):
+        text += f" on your {count} calls" if count > 1 else " on your call"
+        others = {f"with {part['when']}": part for part in found.get("parts", ())}
+    else:
+        text += f" at {_sizes(points[0])}" if points else ""
+        others = {f"at {_sizes(point)}": point["speedup"] for point in points[1:]}
+        if others:
+            least, most = (f"{f(o['median'] for o in others.values()):.2f}" for f in (min, max))
+            spread = least if least == most else f"{least} to {most}"
+            text += f"; {spread} times at the other size{'s' * (len(others) > 1)}"
+    unwon = {where: own for where, own in others.items() if outcome(own) != "win"}
+    text += "".join(f", a {outcome(own)} {where}" for where, own in unwon.items())
+    behind = [*unwon.values(), *[found] * (outcome(found) != "win")]
+    return f"{text}. {_advice(report, behind)}".rstrip() if behind else f"{text}."
 
 
-def claim(found: Report) -> str:
-    engine = ENGINES.get(found["over"], found["over"])
+def claim(found: Report, precision: str = "") -> str:
+    engine = f"{ENGINES.get(found['over'], found['over'])}{precision}"
     ratio, spread = f"{found['median']:.2f}", f"({found['low']:.2f} to {found['high']:.2f})"
     return {
         "win": f"{ratio} times as fast as {engine} {spread}",
@@ -68,10 +99,9 @@ def _sizes(point: Report) -> str:
     return ", ".join(f"{name}={size}" for name, size in point["sizes"].items())
 
 
-def _advice(report: Report) -> str:
+def _advice(report: Report, behind: list[Report]) -> str:
     """The first thing that this run left untried, if there is one."""
-    environment, races = report["environment"], [report, *report.get("points", ())]
-    ahead = {r["speedup"]["over"] for r in races if r.get("speedup") and not _wins(r)}
+    environment, ahead = report["environment"], {race["over"] for race in behind}
     if missing := sorted(ahead - environment["versions"].keys()):
         return f"Adding {missing[0]} to --backends lets Collage use it."
     if budget := report.get("budget"):
@@ -82,7 +112,3 @@ def _advice(report: Report) -> str:
     if environment["target"] != "cpu":
         return "--precision fp16 could help."
     return "Allowing a small error could help: try --max-error 0.01 with real --inputs."
-
-
-def _wins(race: Report) -> bool:
-    return outcome(race["speedup"]) == "win"

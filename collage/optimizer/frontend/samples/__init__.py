@@ -1,6 +1,6 @@
 """The data that a model is measured on, and the other data that it is checked on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +25,23 @@ def read_given(
     sources: Sequence[Path | Mapping[str, Any]], model: Model | None = None
 ) -> list[Arrays]:
     """A folder stands for the `.npz` files in it, or for the calls recorded there for the model."""
-    calls: list[Arrays] = []
+    return [call for call, _ in read_marked(sources, model)]
+
+
+def read_marked(
+    sources: Sequence[Path | Mapping[str, Any]], model: Model | None
+) -> Iterator[tuple[Arrays, bool]]:
+    """Each with whether it stands for the traffic, unlike one kept for its extreme size."""
     for each in sources:
         if not isinstance(each, Path):
-            calls.append(dict(each))
+            yield dict(each), True
         elif not each.is_dir():
-            calls.append(recording.read_call(each))
+            yield recording.read_call(each), True
         else:
             sample, extremes = recording.files(_recorded(each, model))
             if not (sample or extremes):
                 raise InputError(f"The folder {each} holds no .npz file. Name one that does.")
-            calls += map(recording.read_call, (*sample, *extremes))
-    return calls
+            yield from ((recording.read_call(p), p in sample) for p in (*sample, *extremes))
 
 
 def _recorded(folder: Path, model: Model | None) -> Path:

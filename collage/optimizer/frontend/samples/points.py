@@ -1,15 +1,14 @@
 """The sizes at which a model with ranges is measured and checked, and data of those sizes."""
 
-import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from collage.errors import GuardFailed, UnavailableError
+from collage.graph import work
 from collage.graph.indices import Indices
 from collage.graph.model import Model
-from collage.graph.sizes import Dim, Symbol, stored, symbols_in
+from collage.graph.sizes import Symbol, over, stored
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.optimizer.frontend.samples import decoders, generate, make_samples, overriding
 from collage.optimizer.frontend.samples.caches import with_own_caches
@@ -35,15 +34,19 @@ def spread(
 
     def sized(sizes: Sizes) -> Arrays:
         specs = [_at(model.spec(name), sizes) for name in model.inputs]
-        if not given:
-            made = generate(specs, indices.hints, rng, model.defaults)
+        if given:
+            made = at_sizes(model, given[0], sizes)
         else:
-            made = {spec.name: _resized(given[0][spec.name], spec) for spec in specs}
+            made = generate(specs, indices.hints, rng, model.defaults)
         return decoders.for_model(model, made, indices.hints)
 
     by_size = sorted(given, key=_elements)
     real = [by_size[len(given) // 2], by_size[0], by_size[-1]] if given else []
-    volume, decoding = _volume(model), decoders.points(model, _between)
+    elements, decoding = work.volume(model), decoders.points(model, _between)
+
+    def volume(at: _At) -> int:
+        return int(over(elements, at))
+
     measured = decoding or [
         {s: s.usual[at] if s.usual else _between(s, part) for s in symbols}
         for at, part in enumerate(_MEASURED)
@@ -72,12 +75,8 @@ def spread(
     return points, [s for s in (*others, *unlike.values()) if all(s is not p for p in points)]
 
 
-def _volume(model: Model) -> Callable[[_At], int]:
-    """How many elements all of a call's values have, but for those of sizes that are found."""
-    specs = (model.spec(name) for node in model.nodes for name in node.output if name)
-    counts = Counter(math.prod(spec.dims) for spec in specs if not spec.opaque)
-    total = sum(n * size for size, n in counts.items() if all(s.given for s in symbols_in([size])))
-    return lambda at: int(total.fold(at.get)) if isinstance(total, Dim) else total
+def at_sizes(model: Model, call: Arrays, sizes: Sizes) -> Arrays:
+    return {name: _resized(call[name], _at(model.spec(name), sizes)) for name in model.inputs}
 
 
 def _larger(largest: _At, volume: Callable[[_At], int]) -> list[_At]:
