@@ -135,6 +135,10 @@ def test_a_damaged_bundle_gives_one_warning_and_the_right_answers(client, tmp_pa
     check_gives_way(client, "", f"rows.{kind}", counts, bundle=file.parent)
 
 
+def test_a_folder_with_no_module_gives_a_warning(client, tmp_path):
+    check_gives_way(client, "", "holds no module", (0, 0), COLLAGE_BUNDLES=tmp_path)
+
+
 @pytest.mark.skipif("avx2" not in host.flags(), reason="needs AVX2")
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs qemu")
 def test_a_cpu_that_lacks_the_instructions_gives_one_warning_and_the_right_answers(client):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from collage.adapters.session import hooks, installing
 from collage.adapters.session.installation import Installation
+from collage.errors import UsageError
 from collage.runtime import forks
 from collage.runtime.externals import onnxruntime as engine
 
@@ -36,9 +37,11 @@ def install() -> None:
         _note_seen("session")
         try:
             construct(session, *arguments, **keywords)
-        finally:
-            if installed.counts or installed.strict:  # a refusal has said enough
-                _note_seen("module")
+        except UsageError:  # a module's refusal, which has said enough
+            _note_seen("module")
+            raise
+        if installed.counts:
+            _note_seen("module")
         if files and not keywords.get(engine.OWN):
             files.update()
             hooks.observe(session, files.update)

@@ -32,6 +32,8 @@ class Bundled {
     std::string_view fixed;  // its bytes, if the module has them built in
   };
 
+  Bundled(const Text& folder, const char* fault) : name(folder), fault(fault) {}
+
   explicit Bundled(const Text& stem) : stem(stem), name(stem + ".kernels") {
     const Text code = file_text(name), build = COLLAGE_BUILD;
     const size_t end = code.size() - 4;
@@ -129,6 +131,7 @@ inline const std::vector<Bundled*>& bundled() {
         const Text stem = file.substr(0, file.rfind('.'));
         if ((ends_with(file, ".kernels") || ends_with(file, ".weights")) && !includes(stems, stem)) stems.push_back(stem);
       }
+      if (stems.empty() && settings().record.empty()) found->push_back(new Bundled(folder, "it holds no module."));
       for (const Text& stem : stems) found->push_back(new Bundled(folder + "/" + stem));
     }
     return found;

@@ -27,7 +27,10 @@ _NO_SESSION = (
     "setuid; starts its work in a container or with a cleared environment; or is Python with -I, "
     "-E or -S."
 )
-_NO_MODULE = "no session was on a model that these modules were made from, so none was used."
+_NO_MODULE = (
+    "no session was on a model that these modules were made from, so none was used. Python is "
+    "served only by .collage files, and not by a bundle for ONNX Runtime."
+)
 
 
 def command(

@@ -78,7 +78,6 @@ class Session {
 
  private:
   Error check_bundles() const {
-    if (bundled().empty() && !settings().has_bundles && settings().record.empty()) return give_way(api_, own_folder(), "it holds no module.");
     for (const Bundled* each : bundled()) {
       if (each->fault.empty()) continue;
       note_seen("module");
