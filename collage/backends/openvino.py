@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from collage.backends.api import Calibration, Match, Narrow, Variant
+from collage.backends.shared import lost_nan
 from collage.backends.shared.engine import OnnxEngine
 from collage.backends.shared.rules import finite
 from collage.errors import first_line
 from collage.graph import integers, sizes
 from collage.graph.graph import Graph, Node
 from collage.graph.group import Group
-from collage.graph.intervals import ANYTHING, Interval, hull
+from collage.graph.intervals import Interval
 from collage.graph.operators import Trait, copied, has, operator
 from collage.runtime.externals import openvino as runtime
 from collage.runtime.spec import TensorSpec
@@ -60,15 +61,11 @@ class OpenVino(OnnxEngine):
         )
 
     def apart(self, graph: Graph) -> set[int]:
-        return _exposed(graph)
+        return lost_nan.exposed(graph, _loses_nan)
 
     def variants(self, match: Match, target: Target) -> Iterator[Variant]:
         """A guard checks the inputs that lead to a node which would lose a NaN."""
-        doubtful: set[str] = set()
-        for node in reversed(match.group.nodes):
-            if _loses_nan(node, match.group.graph) or not doubtful.isdisjoint(node.outputs):
-                doubtful.update(node.inputs)
-        yield Variant(assumes=finite(match.group, sorted(doubtful)))
+        yield Variant(assumes=finite(match.group, lost_nan.doubtful(match.group, _loses_nan)))
 
     def narrow_variants(
         self, match: Match, target: Target, calibration: Calibration
@@ -116,24 +113,8 @@ def _is_long(image: TensorSpec) -> bool:
     return image.opaque or sizes.bounds(math.prod(image.dims[2:]))[1] > _SHORT_SUM
 
 
-def _loses_nan(node: Node, graph: Graph, arriving: Interval | None = None) -> bool:
-    if copied(node.source) or operator(node.source) in _KEEP_NAN or not node.inputs:
+def _loses_nan(node: Node, arriving: Interval) -> bool:
+    if copied(node.source) or operator(node.source) in _KEEP_NAN:
         return False
-    arriving = arriving or hull(graph.intervals[name] for name in node.inputs)
     only_masked = node.op == "Softmax" and not arriving.nan and arriving.high < math.inf
     return not (arriving.finite or only_masked)
-
-
-def _exposed(graph: Graph) -> set[int]:
-    """The first nodes to lose what the model makes itself. A guard must come just before each."""
-    made, found = dict(graph.escapes), set[int]()
-    for node in graph.nodes:
-        if not (own := [made[name] for name in node.inputs if name in made]):
-            continue
-        if _loses_nan(node, graph, hull(own)):
-            found.add(node.index)
-        elif node.op != "Softmax":
-            passed = hull(own) if copied(node.source) or node.op == "Add" else ANYTHING
-            floats = (name for name in node.outputs if not graph.intervals[name].finite)
-            made |= {name: hull([passed, made.get(name, passed)]) for name in floats}
-    return found

@@ -32,8 +32,10 @@ def chosen(
     modes, job = options.rewrite_modes, parts[0]
     if (mode := modes.get(PIECES, modes[ALL])) == "off":
         return None, Considered(PIECES, reason="it is off")
+    if contents.target != "cpu":
+        return None, Considered(PIECES, reason="a GPU takes a batch whole", matched=False)
     found = {batched_inputs(part.model) for part in parts}
-    if len(found) > 1 or not (names := found.pop()) or contents.target != "cpu":
+    if len(found) > 1 or not (names := found.pop()):
         why = "the model has no batch of any size whose rows are independent"
         return None, Considered(PIECES, reason=why, matched=False)
 

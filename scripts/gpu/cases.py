@@ -290,6 +290,15 @@ def mixed(s: Sketch, batch: int | str = 2) -> None:
     s.op("Tanh", s.op("Div", x, s.constant(9.0), name="tvm/div"), name="tvm/tanh")
 
 
+def activations_of_nan(s: Sketch) -> None:
+    """What a library may compute by a maximum that drops a NaN."""
+    x = s.x(2, 8, 6, 6)
+    s.op("Relu", s.op("Conv", x, s.w(8, 8, 1, 1), s.w(8)), name="Relu")
+    ends = s.constant(0.0), s.constant(6.0)
+    s.op("Clip", s.op("Conv", x, s.w(8, 8, 1, 1), s.w(8)), *ends, name="Clip")
+    s.op("MaxPool", x, kernel_shape=[2, 2], name="MaxPool")
+
+
 def ranged_images(s: Sketch) -> None:
     x = s.x("n", 8, "m", 5)
     s.op("Relu", s.op("Conv", x, s.w(12, 8, 3, 2), s.w(12), strides=[2, 1], pads=[1, 0, 1, 0]))

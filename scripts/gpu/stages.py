@@ -32,7 +32,7 @@ from . import libraries as gpu_libraries
 from . import offline as gpu_offline
 from . import serving as gpu_serving
 from . import verify as gpu_verify
-from .cases import Case, Mixture, Sketch, mixed
+from .cases import Case, Mixture, Sketch, activations_of_nan, mixed
 from .results import DECLINED, FAILED, OK, SKIPPED, Results
 from .verify import NarrowEdges
 
@@ -121,10 +121,12 @@ class Check:
         self._check_built([case for case in self._settings.cases if not case.dims])
 
     def mixed(self) -> None:
-        """modules that have every backend, and their replay as one CUDA graph"""
+        """modules that have every backend, and their replay as one CUDA graph, and a NaN's fate"""
         self._check_built([Mixture(False), Mixture(True), *map(NarrowEdges, ("fp16", "bf16"))])
         if self._on_gpu:
             self._optimize(self._small_model(""))
+            for backend in ["cudnn", *["tensorrt"] * self._has_tensorrt]:
+                self._follow_nan(backend)
 
     def serving(self) -> None:
         """pinned copies, pooled outputs, a caller's stream and tensors, and threads"""
@@ -218,6 +220,19 @@ class Check:
         return Model(
             name, str(path), dims, [*flags, *(f"--pin={b}/*={b}" for b in backends)], backends
         )
+
+    def _follow_nan(self, backend: str) -> None:
+        activations_of_nan(sketch := Sketch())
+        (path := self._folder / f"nan-{backend}.onnx").write_bytes(
+            sketch.model().SerializeToString()
+        )
+        flags = [f"--backends={backend}", f"--precision={self._settings.precision}", "--search=op"]
+        model = Model(path.name, str(path), [], [*flags, "--no-race"], [backend])
+        if self._results.is_due(model.name):
+            with self._results.unit(model.name):
+                if report := self._make(model):
+                    status, details = self._ask(gpu_verify.check_nan, self._saved(model))
+                    self._results.add(status, model.name, f"{_groups(report)}; {details}")
 
     def _models(self) -> list[Model]:
         settings, second = self._settings, "tensorrt" if self._has_tensorrt else "cublas"

@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import collage
+from collage.backends.registry import UNTUNED
 from collage.errors import CollageError, UnavailableError, first_line
 from collage.runtime.compare import Tolerance, compare
+from collage.runtime.cuda.device import CudaDevice
 from collage.runtime.cuda.plans import NO_PLAN, Description
 from collage.runtime.spec import Arrays
 
@@ -70,6 +73,8 @@ def _check(module: collage.Module, samples: Samples, rtol: float) -> tuple[str, 
                 return FAILED, verdict.fault
             if module.stats["fallback_calls"]:
                 return FAILED, "a call within its ranges went to an engine"
+            if module.stats["guarded_calls"]:
+                return FAILED, "an ordinary call failed a guard"
             if on_gpu and turn == 2 and not module.instance().captured:
                 return FAILED, "it does not replay as a CUDA graph"
             worst = max(worst, *verdict.errors.values())
@@ -103,13 +108,31 @@ def check_against(path: Path, model: str, dims: list[str], rtol: float) -> tuple
     return check(path, list(zip(calls, expected, strict=True)), rtol)
 
 
+def check_nan(path: Path) -> tuple[str, str]:
+    """Whether each output of a call of NaNs is NaN, and whether it would be with no guard."""
+    module = collage.load(path)
+    call = {spec.name: np.full(spec.dims, np.nan, spec.dtype) for spec in module.inputs}
+
+    def losing() -> str:
+        return ", ".join(name for name, y in module.run(call).items() if not np.isnan(y).all())
+
+    if lost := losing():
+        return FAILED, f"a NaN is lost in {lost}"
+    if not module.stats["guarded_calls"]:
+        return OK, "every NaN is kept, with no guard"
+    with mock.patch.object(CudaDevice, "check_flags"):
+        return OK, f"every NaN is kept behind a guard; lost without it: {losing() or 'none'}"
+
+
 def faults(report: dict[str, Any]) -> list[tuple[str, str]]:
     """The rejections in a report that are not a backend's refusal, each with what it rejected.
 
-    A row with a variant was built and run, so only a size with no plan can excuse it.
+    A row with a variant was built and run, so only a size with no plan can excuse it, or a
+    library's loss of a NaN, which only keeps it off the plain path.
     """
     return [
         (f"{row['backend']} {row['pattern']} {row['nodes'][0]}", row["reason"])
         for row in report["rejected"]
         if NO_PLAN not in row["reason"] and ("variant" in row or row["reason"].startswith(_FAULTS))
+        if row["backend"] == UNTUNED or not row["reason"].endswith("given NaN")
     ]

@@ -139,6 +139,14 @@ def test_with_no_fault_it_passes_and_prints_the_table(check, tmp_path):
     assert float(own) > 0 and float(tensorrt) > 0
 
 
+@pytest.mark.slow
+def test_it_says_where_a_library_loses_a_nan(check, tmp_path):
+    rows = check("mixed", 0, STANDIN_LOSES_NAN="1", XDG_CACHE_HOME=str(tmp_path / "cache"))
+    cudnn, tensorrt = (row for row in rows["ok"] if row.startswith("nan-"))
+    assert "kept" in cudnn and "1 tensorrt" in tensorrt
+    assert tensorrt.endswith("behind a guard; lost without it: Relu, Clip, MaxPool")
+
+
 def test_with_no_gpu_it_says_what_can_be_done(standins, tmp_path):
     done = python(*CHECK, env=standins | {"STANDIN_NO_DEVICE": "1"}, cwd=tmp_path)
     assert done.returncode == 2 and "--no-gpu" in done.stderr

@@ -1,6 +1,6 @@
 """A fusion rule that several backends share: one heavy operator, and cheap ones around it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from collage.backends.api import Argument, Bounds, FusionRule, Match
@@ -13,14 +13,16 @@ LOSES_NAN = "it does not keep NaN and infinity as they are, and the model can ma
 _FREE = ELEMENTWISE | {"relax.reshape"}
 
 
-def finite(group: Group, names: Iterable[Argument]) -> dict[str, Bounds]:
+def finite(
+    group: Group, names: Iterable[Argument], types: Container[str] = ("float32",)
+) -> dict[str, Bounds]:
     """`Variant.assumes`, for a kernel that does not keep a NaN or an infinity in these inputs."""
     graph = group.graph
     return {
         name: Bounds()
         for name in names
         if isinstance(name, str) and group.keeps_nan and name in group.inputs
-        if graph.specs[name].dtype == "float32" and not graph.intervals[name].finite
+        if graph.specs[name].dtype in types and not graph.intervals[name].finite
     }
 
 

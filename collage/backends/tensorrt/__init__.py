@@ -1,7 +1,7 @@
 """TensorRT, as an engine."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,15 +10,17 @@ import numpy as np
 import onnx
 
 from collage.backends.api import Calibration, Engine, ExternalKernel, Kernel, Match, Narrow, Variant
-from collage.backends.shared import onnx_precision
+from collage.backends.shared import lost_nan, onnx_precision
 from collage.backends.shared.nvidia import NvidiaBackend
 from collage.backends.shared.precision import NARROW_TYPES
+from collage.backends.shared.rules import finite
 from collage.backends.tensorrt import edges, narrow, profiles, spelling, widths
 from collage.backends.tensorrt.operators import PUBLISHED
 from collage.cache import digest
 from collage.errors import UnavailableError
 from collage.graph.graph import Graph, Node
 from collage.graph.group import Group
+from collage.graph.intervals import Interval
 from collage.graph.model import subgraphs
 from collage.runtime.cuda import api as cuda_api
 from collage.runtime.externals import tensorrt as runtime
@@ -27,6 +29,10 @@ from collage.targets.base import Target
 _BUILD_SECONDS = 3600.0
 _LARGEST_CACHED = 900 << 20  # SQLite holds up to 1 GB in a row
 _LARGEST_TO_ASK_WITH = 256 << 20  # bytes of one weight; a larger one is declared as an input
+_FLOATS = ("float32", "float16")
+# CUDA's max and min give the operand that is a number, and TensorRT promises nothing else.
+_PICKING = {"Clip", "HardSigmoid", "Max", "Min", "Relu"}
+_PICKING |= {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
 
 
 class TensorRt(NvidiaBackend, Engine):
@@ -53,11 +59,14 @@ class TensorRt(NvidiaBackend, Engine):
             self._reasons[node.signature] = self._reason(node, group)
         return self._reasons[node.signature]
 
+    def apart(self, graph: Graph) -> set[int]:
+        return lost_nan.exposed(graph, _loses_nan)
+
     def variants(self, match: Match, target: Target) -> list[Variant]:
-        group, precision = match.group, target.precision
-        if precision not in NARROW_TYPES:
-            return [Variant()]
-        return [*narrow.variants(group, self._widths(group, precision), precision)] or [Variant()]
+        group, precision, found = match.group, target.precision, list[Variant]()
+        if precision in NARROW_TYPES:
+            found += narrow.variants(group, self._widths(group, precision), precision)
+        return _guarded(group, found or [Variant()])
 
     def narrow_variants(
         self, match: Match, target: Target, calibration: Calibration
@@ -68,7 +77,7 @@ class TensorRt(NvidiaBackend, Engine):
             decided = self._widths(group, precision)
             if (products := decided.products & group.members) - covered:
                 covered = products
-                for variant in narrow.variants(group, decided, precision):
+                for variant in _guarded(group, narrow.variants(group, decided, precision)):
                     yield replace(variant, narrow=Narrow(precision, variant.settings.method))
 
     def lower(self, match: Match, variant: Variant, target: Target) -> Kernel:
@@ -137,6 +146,16 @@ class TensorRt(NvidiaBackend, Engine):
             if len(engine) < _LARGEST_CACHED:
                 cache.store_artifact(key, engine)
         return engine
+
+
+def _loses_nan(node: Node, arriving: Interval) -> bool:
+    return arriving.nan and node.op in _PICKING
+
+
+def _guarded(group: Group, variants: Iterable[Variant]) -> list[Variant]:
+    """This is not left to the hard checks, which cannot judge a NaN that meets a max pool."""
+    assumes = finite(group, lost_nan.doubtful(group, _loses_nan), _FLOATS)
+    return [replace(variant, assumes=assumes) for variant in variants]
 
 
 def _operators(node: onnx.NodeProto) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from collage.backends.api import Engine
 from collage.backends.registry import UNTUNED
 from collage.optimizer.candidates.offers import Candidate
 from collage.optimizer.placement.placer import Placement, Placer
@@ -28,6 +29,8 @@ def place(placer: Placer, placements: Sequence[Placement]) -> Placement | None:
                 catalog.add(name, [*offers.cover(nodes), *alone])
             left = [c for c in catalog.wide if c not in offered and _is_plain(c)]
             left = [c for c in left if c.backend.name in backends and c.group.members & nodes]
+            if catalog.target.asynchronous:  # where an engine is slow to build, for each layer
+                left = [c for c in left if not isinstance(c.backend, Engine)] or left * smaller
             known = [c for c in left if placer.measurer.known(c)]
             own = [c for c in left if c.backend.name != UNTUNED and c.group.members <= nodes]
             firsts = {(c.group, *c.layouts): c for c in reversed(own or left)}

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from collage.backends import registry
 from collage.graph import masks, sizes
 from collage.graph.bounds import Intervals
 from collage.graph.demand import Demand, Rows, Selection, Writer
@@ -39,6 +40,8 @@ class Packing(RacedRule):
         intervals = Intervals(model, {}, finite=True)
         if not (found := next(_masks(model, intervals), None)):
             return
+        if registry.choose(self.options).target != "cpu":
+            raise NotImplementedError("a kernel counts the tokens, and a GPU needs its sizes ahead")
         (demand := _RealTokens(model, intervals, *found)).plan()
         if not any(has(node, Trait.PRODUCT) or node.domain for node in demand.narrowed):
             raise NotImplementedError("its rows affect each other, as under one quantizer's scale")

@@ -61,12 +61,11 @@ class Caller:
     def check_apart(self) -> None:
         """Raise if two of the arrays in `into` share memory."""
         for (name, a), (other, b) in itertools.combinations(self.into.items(), 2):
-            if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
-                (start, size), (later, length) = sorted([span(a.tensor), span(b.tensor)])
-                if length and later < start + size:
-                    raise shared_memory(name, other)
-            elif isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b):
+            if _overlap(a, b):
                 raise shared_memory(name, other)
+
+    def overwrites(self, inputs: Mapping[str, Any]) -> bool:
+        return any(_overlap(a, b) for a in self.into.values() for b in inputs.values())
 
 
 class DeviceArray:
@@ -118,6 +117,13 @@ def thread_memory(index: int) -> Memory:
     if index not in memories:
         memories[index] = Memory(index)
     return memories[index]
+
+
+def _overlap(a: object, b: object) -> bool:
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        (start, size), (later, length) = sorted([span(a.tensor), span(b.tensor)])
+        return bool(length) and later < start + size
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
 
 
 def _handle(stream: Any) -> int:

@@ -124,6 +124,9 @@ class CudaContext(Context):
             names = (spec.name for spec in self.program.outputs)
             results = dict(zip(names, self._enqueue(bound), strict=True))
             tensors = {name: x for name, x in results.items() if not isinstance(x, Cell)}
+            if device.has_flags and caller.overwrites(inputs):  # the plain path may need them
+                device.memory.wait()
+                device.check_flags()
             read = device.transfers.read(tensors, caller, on_device, wait=device.has_flags)
             device.check_flags()
             return {n: read[n] if n in read else copy.deepcopy(x.value) for n, x in results.items()}

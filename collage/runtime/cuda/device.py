@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from collage.errors import DeviceError, UnavailableError
+from collage.errors import DeviceError, GuardFailed, UnavailableError
 from collage.runtime.cuda import api as cuda_api
 from collage.runtime.cuda.caller import Caller
-from collage.runtime.cuda.memory import ALIGNMENT, DLPACK_CUDA, TO_HOST, Growing, Memory, aligned
+from collage.runtime.cuda.memory import ALIGNMENT, DLPACK_CUDA, TO_HOST, Growing, Memory, aligned, span
 from collage.runtime.cuda.replay import Replay, launch_on
 from collage.runtime.cuda.transfers import Transfers
 from collage.runtime.device import Device
@@ -26,6 +26,7 @@ from collage.runtime.spec import Arrays
 
 HOST_CODE = "host.so"
 """A kernel library is a zip of this, and of one serialized TVM CUDA module for each kernel."""
+MOST_FLAGS = 1024
 
 _Allocator = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_uint64)
 _retired = deque[Any]()
@@ -57,7 +58,7 @@ class CudaDevice(Device):
         self._workspace, self._reserved = Growing(self.memory), 0
         self._refused: list[DeviceError] = []
         self._handles: dict[str, Any] = {}
-        self._flags: list[tuple[ctypes.c_int32, str]] = []
+        self._flags: list[tuple[np.ndarray, str]] = []
 
     @staticmethod
     def lacks(needs: dict[str, Any], index: int = 0) -> str | None:
@@ -146,11 +147,17 @@ class CudaDevice(Device):
         return self._handles[name]
 
     def watch(self, message: str) -> Callable[[Any], None]:
-        """A call that takes a flag on the device. If it is set, the run raises `IndexError`."""
-        memory = self.memory
-        pinned = memory.own(memory.api.create("cudaMallocHost", 4), memory.api.cudaFreeHost)
-        self._flags.append((ctypes.c_int32.from_address(pinned), message))
-        return lambda flag: memory.copy(pinned, flag.data_ptr(), 4, TO_HOST)
+        """A call that takes up to `MOST_FLAGS` flags on the device, as int32.
+
+        If one is set, the run raises `IndexError` with this message. With none, it fails a guard.
+        """
+        memory, size = self.memory, 4 * MOST_FLAGS
+        pinned = memory.own(memory.api.create("cudaMallocHost", size), memory.api.cudaFreeHost)
+        ctypes.memset(pinned, 0, size)
+        flags = np.asarray((ctypes.c_int32 * MOST_FLAGS).from_address(pinned))
+        # Guards come first, since an index that was computed from a lost NaN means nothing.
+        self._flags.insert(len(self._flags) if message else 0, (flags, message))
+        return lambda tensor: memory.copy(pinned, *span(tensor), TO_HOST)
 
     @property
     def has_flags(self) -> bool:
@@ -158,9 +165,9 @@ class CudaDevice(Device):
 
     def check_flags(self) -> None:
         """Once the call has been waited for."""
-        for flag, message in self._flags:
-            if flag.value:
-                raise IndexError(message)
+        for flags, message in self._flags:
+            if np.count_nonzero(flags):
+                raise IndexError(message) if message else GuardFailed("A guard failed.")
 
     @functools.cached_property
     def _aside(self) -> Transfers:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any
 
-from collage.errors import CollageError, DeviceError, first_line
+from collage.errors import CollageError, DeviceError, GuardFailed, first_line
 from collage.runtime.context import Context
 from collage.runtime.cuda import recording
 from collage.runtime.cuda.caller import Caller, DeviceArray
@@ -48,7 +48,7 @@ class CudaPool:
         inputs: Arrays,
         sizes: Sequence[int],
         caller: Any,
-    ) -> Arrays:
+    ) -> Arrays | None:
         """A runner, once it has the names of the ranges, and of the inputs that are inspected."""
         caller, self.used_at = caller or Caller(self._index), time.monotonic()
         while (context := self._borrow(caller.key) or self._grow()) is None:
@@ -56,6 +56,8 @@ class CudaPool:
         try:
             own = {name: Resident.behind(value) for name, value in inputs.items()}
             outputs = context.serve(own, dict(zip(ranges, sizes, strict=True)), caller)
+        except GuardFailed:
+            return None
         finally:
             with self._changed:
                 self._unused[context] = caller.key
@@ -76,9 +78,9 @@ class CudaPool:
                         continue
                     taken.append(context)
                     for call in calls:  # first, since memory that grows takes the graphs with it
-                        context.serve(*call)
+                        _rehearse(context, *call)
                     for call in calls:
-                        context.serve(*call)
+                        _rehearse(context, *call)
                         context.record_last()
         finally:
             with self._changed:
@@ -119,6 +121,11 @@ class CudaPool:
             return None
         assert isinstance(context, CudaContext)
         return context
+
+
+def _rehearse(context: CudaContext, inputs: Arrays, sizes: Sizes) -> None:
+    with contextlib.suppress(GuardFailed):  # it has made the same launches
+        context.serve(inputs, sizes)
 
 
 def _finish(contexts: Mapping[CudaContext, Hashable]) -> None:

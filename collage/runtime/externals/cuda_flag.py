@@ -1,4 +1,4 @@
-"""Brings a flag that a GPU kernel has set to the host, where it can become an error."""
+"""Brings the flags that a GPU kernel has set to the host, where they fail a guard or a call."""
 
 from collections.abc import Callable
 

@@ -175,6 +175,8 @@ def _number(node, key, default):
 
 def _pointwise(node, shape, IN_0, IN_1=None):
     x, low = IN_0, _number(node, "relu_lower_clip", 0)
+    if node["mode"] == "RELU_FWD" and os.environ.get("STANDIN_LOSES_NAN"):
+        x = np.where(np.isnan(x), low, x)
     below = low + _number(node, "relu_lower_clip_slope", 0) * (x - low)
     return {
         "ADD": lambda: x + IN_1,

@@ -137,7 +137,7 @@ class Builder:
             v.name: _NARROW[t] for v in edges if (t := v.type.tensor_type.elem_type) in _NARROW
         }
         settings = [BuilderFlag.TF32 in config._flags, config._profile, narrow]
-        model = _round_instead_of_casting(network._model).SerializeToString()
+        model = _losing_nan(_round_instead_of_casting(network._model)).SerializeToString()
         try:
             ICudaEngine(model, *settings)._check_profile()
         except Exception as error:
@@ -163,6 +163,25 @@ def _round_instead_of_casting(model):
                 onnx.helper.make_node("Cast", [f"{name}/wide"], [f"{name}/narrow"], to=kind)
             )
             nodes.append(onnx.helper.make_node("Cast", [f"{name}/narrow"], [name], to=1))
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model
+
+
+def _losing_nan(model):
+    """With STANDIN_LOSES_NAN, what takes a maximum of floats reads a NaN as 0."""
+    nodes, make = [], onnx.helper.make_node
+    for source in model.graph.node:
+        node = onnx.NodeProto.FromString(source.SerializeToString())
+        if node.op_type in ("Relu", "Clip", "MaxPool") and os.environ.get("STANDIN_LOSES_NAN"):
+            nan, zero, read = (f"{node.output[0]}/{role}" for role in ("nan", "zero", "read"))
+            nodes += [
+                make("IsNaN", node.input[:1], [nan]),
+                make("Constant", [], [zero], value_float=0.0),
+                make("Where", [nan, zero, node.input[0]], [read]),
+            ]
+            node.input[0] = read
+        nodes.append(node)
     del model.graph.node[:]
     model.graph.node.extend(nodes)
     return model
