@@ -47,6 +47,7 @@ def load(
     fallback: bool = False,
     device: int = 0,
     cuda_graphs: str = "auto",
+    start_engine: bool = False,
 ) -> Module:
     """Open a saved module. It holds native code: load only files that you trust.
 
@@ -54,6 +55,10 @@ def load(
     With `fallback`, an engine runs the original graph where the module's kernels cannot run.
     `device` is the index of the GPU to run on.
     `cuda_graphs` says when it may record them: "auto", "load", "always" or "never".
+    With `start_engine`, the first fallback call need not wait for its engine to start.
     """
     contents = forks.undisturbed(archive.read, Path(path).expanduser())
-    return Module(contents, threads, fallback=fallback, device=device, cuda_graphs=cuda_graphs)
+    module = Module(contents, threads, True, fallback, device, cuda_graphs, path)
+    if start_engine:
+        module.start_engine()
+    return module

@@ -50,8 +50,8 @@ class Grouped:
         if any(names[9:]) or len(node.output) != 3 or not all(node.output):
             raise NotImplementedError("it has positions, a bias or other operands of its own")
         specs = [model.spec(name) for name in names if name]
-        if any(s.opaque or s.dtype not in ("float32", "int32") for s in specs):
-            raise NotImplementedError("it takes float32, of known shapes")
+        if any(s.opaque or s.dtype not in ("float32", "float16", "int32") for s in specs):
+            raise NotImplementedError("it takes float32 or float16, of known shapes")
         (batch, length, width), packed = specs[0].dims, not names[1]
         heads, kv_heads = settings["num_heads"], settings["kv_num_heads"]
         depth = width // (heads + 2 * kv_heads if packed else heads)

@@ -133,7 +133,7 @@ class Rewrite(Site):
 
     def take(self, table: str, index: str, dtype: str, axis: int = 0) -> str:
         """An index below zero is an error here, where `Gather` would count from the end."""
-        outside, zero = (self.constant(n, dtype) for n in (self.shape(table)[axis], 0))
+        outside, zero = (self.constant(n, dtype) for n in (np.iinfo(np.int32).max, 0))
         index = self.op("Where", self.op("Less", index, zero), outside, index)
         return self.op("Gather", table, index, axis=axis or None)
 

@@ -21,7 +21,7 @@ from collage.optimizer.accuracy.magnitudes import beyond_float16
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference, Reference
 from collage.optimizer.built import Built, all_needs, by_node, joined
 from collage.optimizer.candidates.catalog import Catalog
-from collage.optimizer.frontend import samples
+from collage.optimizer.frontend import buffers, samples
 from collage.optimizer.frontend.importer import import_model
 from collage.optimizer.frontend.job import Job
 from collage.optimizer.lower.annotate import annotate, serialize
@@ -49,6 +49,7 @@ from collage.optimizer.placement.search.evolution import INTERRUPTED
 from collage.optimizer.placement.verify import HeldOut, verify
 from collage.optimizer.report import data
 from collage.optimizer.report.budget import with_budget
+from collage.runtime import state
 from collage.runtime.compare import Tolerance
 from collage.runtime.format import archive
 from collage.runtime.jobs import Bench, Outcome
@@ -380,6 +381,7 @@ class Run:
         restored = _restored(spans, set(weights).difference(sources, model.defaults))
         sources += [factor.source for factors in restored.values() for factor in factors]
         metadata = model.metadata | {"narrow_integers_within": integers.safe_inputs(graph)}
+        metadata |= {state.BUFFERS: {} if target.asynchronous else buffers.lengths(job.model)}
         metadata |= {"relax_only": True} if RELAX_DOMAIN in model.opsets else {}
         own = archive.Contents(
             target=target.name,

@@ -41,6 +41,7 @@ class Results:
         models = [m for part in plan.parts for m in (part.job.model, part.job.original)]
         self._weights = {n: a for m in (plan.whole, *models) if m for n, a in m.constants.items()}
         large = sum(getattr(a, "nbytes", 0) for a in self._weights.values()) >= _WORTH_KEEPING
+        self._named = {k: v for k, v in plan.parts[0].job.model.metadata.items() if k == "file"}
         self._key = _key(plan, options) if large and _repeatable(plan, options) else None
 
     def recall(self) -> Contents | None:
@@ -60,6 +61,7 @@ class Results:
                 return None
             report |= {"measured": 0, "cached": report["measured"] + report["cached"]}
             report["notes"] = [*report["notes"], NOTE]
+            stored = replace(stored, metadata=stored.metadata | self._named)
             return replace(stored, weights=weights, objects=dict(stored.objects), report=report)
 
     def keep(self, contents: Contents) -> None:

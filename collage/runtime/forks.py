@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -93,6 +93,14 @@ class Lock:
     def __exit__(self, *failure: object) -> None:
         with contextlib.suppress(RuntimeError):  # it was taken before this thread forked
             self._lock.release()
+
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

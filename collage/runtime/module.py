@@ -17,6 +17,7 @@ from collage.errors import (
     ModuleFileError,
     OptionError,
     RangeError,
+    UnavailableError,
     first_line,
 )
 from collage.runtime import forks, host, outputs
@@ -51,8 +52,14 @@ class RuntimeModule:
         fallback: bool = False,
         device: int = 0,
         cuda_graphs: str = "auto",
+        path: object = None,
     ) -> None:
-        """Without `start` it is loaded by its first call, and can be saved where it cannot run."""
+        """Without `start` it is loaded by its first call, and can be saved where it cannot run.
+
+        `path` is what the user has opened, for warnings.
+        """
+        model = contents.metadata.get("file") or "The model"
+        self._name = f"{model} ({path})" if isinstance(path, str | os.PathLike) else model
         self.contents, self._index = contents, _device_index(device, contents.target)
         if cuda_graphs not in CUDA_GRAPHS:
             raise OptionError(f"cuda_graphs must be one of {CUDA_GRAPHS}, not {cuda_graphs!r}.")
@@ -181,6 +188,13 @@ class RuntimeModule:
         for number, own in admitted.items():
             forks.call(self._programs.pools[number].warm_up, own, callers)
 
+    def start_engine(self) -> None:
+        """Start the engine for fallback calls now, so that the first need not wait for that."""
+        engine = self._fallback()
+        with contextlib.nullcontext() if self._on_host else self.loaded()[0].device.selected():
+            if not forks.call(engine.start):
+                raise UnavailableError("There is no engine to start. Run: pip install onnxruntime")
+
     def stream(self, last: bool = False) -> Stream:
         """One conversation or recording, which keeps the model's state from call to call.
 
@@ -298,8 +312,14 @@ class RuntimeModule:
         run = functools.partial(self._fallback().run, cause=cause)
         if self._on_host:
             return run(self._less_fixed(inputs))
+
+        def beside_others(arrays: Arrays) -> Arrays:  # only the copies take turns
+            with self._turn.released():
+                return run(arrays)
+
         with self._turn:
-            return self.loaded()[0].device.through_host(run, self._less_fixed(inputs), caller)
+            device = self.loaded()[0].device
+            return device.through_host(beside_others, self._less_fixed(inputs), caller)
 
     def _engines_seat(self) -> Callable[[int], Seat]:
         """An engine stands in for every program."""
@@ -318,7 +338,9 @@ class RuntimeModule:
 
         with self._lock:
             if self._engine is None:
-                self._engine = EngineFallback(self.contents, self.target, self.threads, self._index)
+                self._engine = EngineFallback(
+                    self.contents, self.target, self.threads, self._index, self._name
+                )
             return self._engine
 
 

@@ -1,6 +1,6 @@
 """A module's inputs, outputs, state and routes, as the list of numbers that module.cc reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -59,6 +59,7 @@ class Routing:
             most_seats,
             *self._pieces(contents.pieces or Pieces((), 0)),
             threads or 0,
+            *self._buffers(contents.metadata.get(state.BUFFERS, {})),
         ]
         count = iter(range(len(self.programs)))
         numbers += each(self._route(route, count) for route in self.routes)
@@ -71,6 +72,12 @@ class Routing:
     def is_reserve(self, route: Branch) -> bool:
         """Whether it gets only the calls that an earlier route has passed on."""
         return next(other for other in self.routes if other.when == route.when) is not route
+
+    def _buffers(self, lengths: dict[str, tuple[str, int]]) -> list[int]:
+        numbers = counted(range(len(self.pairs)) if lengths else ())
+        for name, axis in (lengths.get(key, ("", 0)) for key in ("total", "added")):
+            numbers += counted([self._at.get(name, 0), axis])
+        return numbers
 
     def _pieces(self, pieces: Pieces) -> list[int]:
         ranges = (own for route in self.routes for own in route.ranges.values())
@@ -107,11 +114,17 @@ class Routing:
         return [*place.numbers, *body]
 
     def _kept(self, program: BaseProgram, place: Places) -> list[int]:
-        """Each state's most rows, if the program keeps it in place, and then its rows by then."""
-        most = program.in_place if isinstance(program, Program) else {}
+        """What `Program` in route.h says of the state that it keeps in place."""
+        most: Mapping[str, int] = {}
+        loose = False
+        if isinstance(program, Program):
+            most, blocks = program.in_place, program.segments[0].blocks if program.in_place else ()
+            own = zip(program.inputs, program.operands, strict=False)
+            homes = {operand.index for spec, operand in own if spec.name in most}
+            loose = all(block.any_address for block in blocks if block.number in homes)
         outputs = {self.pairs.get(spec.name): spec for spec in program.outputs}
         rows = [place(outputs[n].dims[-2] if n in most else 0) for n in self.pairs.values()]
-        return [*counted([most.get(name, 0) for name in self.pairs.values()]), *counted(rows)]
+        return [*counted([most.get(n, 0) for n in self.pairs.values()]), *counted(rows), loose]
 
     def _range(self, route: Branch, name: str) -> list[int]:
         bounds = route.ranges[name]

@@ -7,6 +7,8 @@ USES_CACHE = "use_cache_branch"
 """The input by which a merged decoder is told that there is a past."""
 LAST = "collage/last"
 """The symbol that is 1 on a call that wants only the last position of its outputs."""
+BUFFERS = "buffers"
+"""The key of a module's metadata, if a call may give all its caches at their full length."""
 
 
 def room(name: str) -> str:

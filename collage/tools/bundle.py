@@ -11,6 +11,7 @@ from pathlib import Path
 import collage
 from collage.backends.registry import BUILT_IN
 from collage.errors import OptionError
+from collage.optimizer.report.terminal import backends_in
 from collage.runtime import externals
 from collage.runtime.ffi import BUNDLED, library_folder
 from collage.runtime.format import archive
@@ -90,9 +91,7 @@ def _copy(source: Path, destination: Path) -> None:
 
 def _requirements(contents: archive.Contents) -> Iterator[str]:
     """Pinned to what is installed here, which is what the module was checked with."""
-    reports = [contents.report, *contents.report.get("branches", ())]
-    placements = [each for report in reports for each in report.get("placements") or [report]]
-    backends = {group["backend"] for each in placements for group in each["groups"]}
+    backends = backends_in(contents.report)
     packages = ["apache-tvm-ffi", *_TARGET_PACKAGES[contents.target]]
     packages += [name for used in backends & BUILT_IN.keys() for name in BUILT_IN[used].packages]
     calls = [external for program in contents.every_program for external in program.externals]

@@ -30,7 +30,7 @@ class InferenceSession(ModuleSession, metaclass=_SessionType):
 
     Of `sess_options` only `intra_op_num_threads` applies, and options that replace weights are
     refused. A module is built for one kind of device, so `providers` can only say which GPU and
-    which stream. `device` is the index of the GPU too.
+    which stream. `device` is the index of the GPU too. `start_engine` is as for `collage.load`.
     """
 
     def __init__(
@@ -42,6 +42,7 @@ class InferenceSession(ModuleSession, metaclass=_SessionType):
         *,
         fallback: bool = False,
         device: int = 0,
+        start_engine: bool = False,
         path_or_bytes: Source | None = None,
         **ignored: Any,
     ) -> None:
@@ -57,7 +58,9 @@ class InferenceSession(ModuleSession, metaclass=_SessionType):
         own = (p for p in asked(providers, provider_options) if p.target == contents.target)
         provider = next(own, Provider.usual(contents.target)).on(device)
         threads = threads_of(sess_options)
-        module = Module(contents, threads, fallback=fallback, device=provider.index)
+        module = Module(contents, threads, fallback=fallback, device=provider.index, path=source)
+        if start_engine:
+            module.start_engine()
         provider = provider if module.target == provider.target else Provider.usual(module.target)
         ModuleSession.__init__(self, module, source, sess_options, provider)
 

@@ -53,6 +53,7 @@ class Installation:
     record: Path | None
     record_bytes: int
     strict: bool
+    start_engine: bool = False
     modules: dict[Path, dict[str, Any]] = field(default_factory=dict, repr=False)
     """Each file's metadata."""
     counts: dict[str, Counts] = field(default_factory=dict, repr=False)

@@ -22,13 +22,14 @@ def install(
     record: PathLike | None = None,
     record_megabytes: float = recording.MEGABYTES,
     strict: bool = False,
+    start_engine: bool = False,
 ) -> Installation:
     """Make `onnxruntime.InferenceSession` use these modules, each for its own model.
 
     Each is a module's file, or a folder of them. Where one cannot be used, there is a warning and
     ONNX Runtime runs the model or, with `strict`, an error. With `record`, a sample of each model's
     calls is saved in that folder, for `collage optimize --inputs`. They hold your users' data, and
-    take at most `record_megabytes` for each model.
+    take at most `record_megabytes` for each model. `start_engine` is as for `collage.load`.
     """
     named = [
         Path(each).expanduser().absolute()
@@ -40,7 +41,9 @@ def install(
     if not isinstance(record_megabytes, int | float) or not 0 < record_megabytes < 1e9:
         raise OptionError(f"record_megabytes must be a number over 0, not {record_megabytes!r}.")
     folder = None if record is None else Path(record).expanduser().absolute()
-    return start(named, folder, int(record_megabytes * 1e6), strict)
+    installation = start(named, folder, int(record_megabytes * 1e6), strict)
+    installation.start_engine = start_engine
+    return installation
 
 
 def start(

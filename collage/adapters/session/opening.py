@@ -135,7 +135,12 @@ class Request:
         folder = given.data_folder(self.options)
         if name := source.changed_data(own, Path(folder or self._beside)):
             raise ModuleFileError(f"the model's {name} has changed. Optimize it again.")
-        return Module(contents, threads_of(self.options), device=provider.index)
+        if isinstance(self.model, Path):
+            contents = replace(contents, metadata=contents.metadata | {"file": self.model.name})
+        module = Module(contents, threads_of(self.options), device=provider.index, path=each.path)
+        if each.installation.start_engine:
+            module.start_engine()
+        return module
 
     @property
     def _beside(self) -> Path:

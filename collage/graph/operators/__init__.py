@@ -170,7 +170,8 @@ def fused(
         for name in filter(None, r.node.input):
             r.shape(name)
             dtype = r.dtype(name)
-            r.require("float" not in dtype or dtype == "float32", f"it works on {dtype}")
+            half = dtype == "float16" and has(r.node, Trait.KEEPS_HALF)
+            r.require("float" not in dtype or dtype == "float32" or half, f"it works on {dtype}")
         r.require(r.opset >= 11, "the model's opset is before 11")
         return spelling(r)
 

@@ -1,14 +1,15 @@
 """`GroupQueryAttention`, which stays one node. `graph.attention` says what it computes."""
 
+import functools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from collage.graph.attention import OPERATOR, Grouped
-from collage.graph.operators import Requirement, Shape, fused
+from collage.graph.operators import Requirement, Shape, Trait, fused
 from collage.graph.operators.attention import fits_cache
-from collage.graph.relax import Expr, Import, const, counting, filled, op
+from collage.graph.relax import Expr, Import, cast, const, counting, filled, op
 from collage.graph.site import Rewrite, Site
 
 _CHECKED = "/checked lengths"
@@ -37,8 +38,8 @@ def _requires(site: Site) -> Iterator[Requirement]:
 
 def _types(site: Site) -> list[tuple[str, Shape]]:
     own = Grouped.of(site.node, site.model)
-    cache = "float32", [own.batch, own.kv_heads, own.total, own.depth]
-    return [("float32", [own.batch, own.length, own.heads * own.depth]), cache, cache]
+    cache = site.dtype(), [own.batch, own.kv_heads, own.total, own.depth]
+    return [(site.dtype(), [own.batch, own.length, own.heads * own.depth]), cache, cache]
 
 
 def _grouped_attention(site: Import) -> Expr:
@@ -51,16 +52,21 @@ def _grouped_attention(site: Import) -> Expr:
         own.kv_heads,
     )
     counts, zero = (own.heads, kv_heads, kv_heads), const(0, "int64")
+    scalar, dtype = functools.partial(const, dtype="float32"), site.dtype()
+    operands = [
+        x if x is None or at in (5, 6) else cast(x, dtype, "float32")
+        for at, x in enumerate(map(site.operand, range(9)))
+    ]
 
     def shaped(x: Expr, *shape: object) -> Expr:
         return op.reshape(x, shape)
 
     def heads(at: int) -> Expr:
-        x, start = site.operands[0 if own.packed else at], sum(counts[:at]) * depth
+        x, start = operands[0 if own.packed else at], sum(counts[:at]) * depth
         x = op.strided_slice(x, [2], [start], [start + counts[at] * depth]) if own.packed else x
         return op.permute_dims(shaped(x, batch, length, counts[at], depth), [0, 2, 1, 3])
 
-    lengths = op.add(op.astype(shaped(site.operands[5], batch, 1), "int64"), const(1, "int64"))
+    lengths = op.add(op.astype(shaped(operands[5], batch, 1), "int64"), const(1, "int64"))
     start = op.maximum(op.subtract(lengths, counting(length)), zero)
     positions, rows = op.add(start, counting(0, length)), counting(0, total)
 
@@ -74,7 +80,7 @@ def _grouped_attention(site: Import) -> Expr:
         moves = places < own.rotary_dims
 
         def table(at: int) -> Expr:
-            own_rows = op.take(site.operands[at], positions, 0, mode="clip")
+            own_rows = op.take(operands[at], positions, 0, mode="clip")
             spread = op.take(own_rows, site.weight(angles), 2, mode="clip")
             return shaped(spread, batch, 1, length, depth)
 
@@ -94,23 +100,24 @@ def _grouped_attention(site: Import) -> Expr:
         taken = op.gather_elements(op.concat([past, new], 2), op.broadcast_to(source, whole), 2)
         return op.where(kept, taken, filled((1,), 0, "float32"))
 
-    key, value = present(site.operand(3), turned(heads(1))), present(site.operand(4), heads(2))
+    key, value = present(operands[3], turned(heads(1))), present(operands[4], heads(2))
     query = shaped(turned(heads(0)), batch, kv_heads, own.heads // kv_heads, length, depth)
     across = op.permute_dims(shaped(key, batch, kv_heads, 1, total, depth), [0, 1, 2, 4, 3])
-    scores = op.multiply(op.matmul(query, across), site.scalar(own.scale))
+    scores = op.multiply(op.matmul(query, across), scalar(own.scale))
     if own.cap > 0:
-        scores = op.multiply(op.tanh(op.divide(scores, site.scalar(own.cap))), site.scalar(own.cap))
+        scores = op.multiply(op.tanh(op.divide(scores, scalar(own.cap))), scalar(own.cap))
     back = op.subtract(shaped(positions, batch, 1, 1, length, 1), rows)
     seen = op.logical_and(
         op.greater_equal(back, zero), op.less(rows, shaped(lengths, batch, 1, 1, 1, 1))
     )
     if own.window:
         seen = op.logical_and(seen, op.less(back, const(own.window, "int64")))
-    weights = op.nn.softmax(op.where(seen, scores, site.scalar(-np.inf)), -1)
-    weights = op.where(seen, weights, site.scalar(0))
+    weights = op.nn.softmax(op.where(seen, scores, scalar(-np.inf)), -1)
+    weights = op.where(seen, weights, scalar(0))
     context = op.matmul(weights, shaped(value, batch, kv_heads, 1, total, depth))
     context = op.permute_dims(context, [0, 3, 1, 2, 4])
-    return [shaped(context, batch, length, own.heads * depth), key, value]
+    results = shaped(context, batch, length, own.heads * depth), key, value
+    return [cast(result, "float32", dtype) for result in results]
 
 
 OPERATORS = [
@@ -118,6 +125,7 @@ OPERATORS = [
         OPERATOR,
         _with_checked_lengths,
         types=_types,
+        traits=Trait.KEEPS_HALF,  # or its whole cache would be converted twice for each token
         requires=_requires,
         work=lambda site, _: 4 * math.prod(site.result_shape) * site.shape(site.node.output[-1])[2],
         relax=_grouped_attention,

@@ -91,6 +91,7 @@ def load(source: Source) -> Model:
         if data or sum(array.nbytes for array in model.constants.values()) < _WORTH_SERIALIZING:
             whole = data or proto.SerializeToString()
             model.metadata["source"] = origin.describe(whole, folder, _locations(proto.graph))
+        model.metadata |= {"file": Path(str(source)).name} if data else {}
         return model
     except (KeyError, RuntimeError, TypeError, ValueError, onnx.checker.ValidationError) as error:
         raise ModelError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from collage.errors import OptionError, UsageError
 from collage.graph.model import Model
-from collage.optimizer.frontend import branches, reading, state
+from collage.optimizer.frontend import branches, buffers, reading, state
 from collage.optimizer.frontend.branches import Case
 from collage.optimizer.frontend.job import Job, is_relax, prepare
 from collage.optimizer.frontend.load import Source, load
@@ -81,6 +81,7 @@ def _for_one_cpu(source: Source, options: Options, target: Callable[[], str]) ->
     sent = [call | fixed for call, (_, usual) in zip(given, marked, strict=True) if usual]
     given = [{name: call[name] for name in call if name not in fixed} for call in given]
     model = replace(model, state=state.pairs(model, options.state), types=dict(model.types))
+    options, given = buffers.as_growing(model, options, given)
     options, notes = state.with_masks(model, replace(options, inputs=tuple(given)), given)
     if not (cases := [] if model.overridable else branches.cases(model, given)):
         return Plan(

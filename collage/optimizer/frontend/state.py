@@ -47,11 +47,9 @@ def with_masks(
 
     One that has no name gets one in `model`.
     """
-    kept, past = _kept(model)
-    words = [name for name in model.inputs if name not in kept and "encoder" not in name]
-    tokens = next((n for n in words if "mask" not in n and len(model.spec(n).shape or ()) > 1), "")
+    (kept, past), (tokens, masks) = _kept(model), tokens_and_masks(model)
     dims, notes = dict(options.dims), []
-    for name in (name for name in words if past and tokens and "mask" in name):
+    for name in masks if past else ():
         shape, new = model.spec(name).shape or (), model.spec(tokens).dims[1]
         if len(shape) != 2 or not isinstance(shape[1], str) or name in options.input_shapes:
             continue
@@ -69,6 +67,13 @@ def with_masks(
         dims[size] = f"{past}+{new}"
         notes.append(f"The length of {name!r} is taken to be {dims[size]}.")
     return replace(options, dims=dims), notes
+
+
+def tokens_and_masks(model: Model) -> tuple[str, list[str]]:
+    """A decoder's, by their names."""
+    words = [n for n in model.inputs if n not in model.state.values() and "encoder" not in n]
+    tokens = next((n for n in words if "mask" not in n and len(model.spec(n).shape or ()) > 1), "")
+    return tokens, [name for name in words if tokens and "mask" in name]
 
 
 def _kept(model: Model) -> tuple[list[str], str | None]:

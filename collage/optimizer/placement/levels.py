@@ -16,6 +16,7 @@ from collage.optimizer.placement.race import Racer
 from collage.optimizer.placement.refine import refine
 from collage.optimizer.placement.search.evolution import INTERRUPTED
 from collage.optimizer.placement.search.problem import NoCoverError
+from collage.optimizer.placement.standalone import WORTH_SHIPPING, with_fewer_libraries
 from collage.runtime.jobs import Outcome
 from collage.settings.options import Options
 from collage.workers.progress import Progress
@@ -85,6 +86,11 @@ class Search:
         self.winner, self.course["winner_ms"] = ranked[0], outcomes[ranked[0]].ms
         if self.options.search != "op" and self.replayed is None:
             self._refine(ranked)
+        if self.replayed is None and not self._costs_decide():
+            fits = self.precision.fits if self.precision else lambda _: True
+            parts = self.placer, self.racer, self.point, self.winner, fits
+            self.winner, speed = with_fewer_libraries(*parts)
+            self.course["winner_ms"] /= speed
 
     def _place_sparingly(self) -> bool:
         """With one candidate measured for each group. Says whether that gave a placement."""
@@ -164,7 +170,8 @@ class Search:
 def _competitive(outcomes: dict[Placement, Outcome], placer: Placer) -> list[Placement]:
     """Those that are right and not far behind, fastest first."""
     times = {
-        p: outcome.ms * _WORTH_ITS_ERROR**p.narrow + placer.copying_ms(p.candidates)
+        p: outcome.ms * _WORTH_ITS_ERROR**p.narrow * WORTH_SHIPPING ** len(p.libraries)
+        + placer.copying_ms(p.candidates)
         for p, outcome in outcomes.items()
         if not outcome.fault
     }

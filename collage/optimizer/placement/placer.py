@@ -35,6 +35,11 @@ class Placement:
         return any(candidate.precision for candidate in self.candidates)
 
     @property
+    def libraries(self) -> frozenset[str]:
+        """The backends that must be installed where it runs."""
+        return frozenset(c.backend.name for c in self.candidates if is_library(c))
+
+    @property
     def guarded(self) -> bool:
         return any(candidate.guarded for candidate in self.candidates)
 
@@ -303,6 +308,11 @@ class Placer:
         return ModelError(
             f"No backend can run node {node.name!r} ({node.op}). {why}. {fix}".strip()
         )
+
+
+def is_library(candidate: Candidate) -> bool:
+    entry = BUILT_IN.get(candidate.backend.name)
+    return bool(entry and entry.packages) or isinstance(candidate.backend, Engine)
 
 
 def conversions_between(offered: Iterable[Candidate], model: Model) -> Iterable[Conversion]:

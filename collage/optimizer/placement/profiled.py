@@ -53,7 +53,7 @@ def refine(
             proposed, gain = placer.solve(offered), 1.0
             course["stopped"] = "no other placement was faster with its steps timed in place"
             if proposed.predicted_ms * _LEAST_GAIN < leader.predicted_ms:
-                gain = _lead(racer, point, proposed, leader)
+                gain = racer.lead(proposed, leader, point)
                 if gain > _LEAST_GAIN:
                     best, course["stopped"] = proposed, "the faster placement also won a race"
             figures = {"seconds": time.monotonic() - start, "tried": len(entrants) - 1}
@@ -137,10 +137,3 @@ def _revise(
         if symbol(c) not in timed
     }
     placer.measurer.revise(timed, changes, change(placer.pieces(leader)))
-
-
-def _lead(racer: Racer, point: int, proposed: Placement, leader: Placement) -> float:
-    """How many times as fast as the leader it is in a race, or 0 if it fails."""
-    outcomes = racer.race([leader, proposed], point)
-    rounds = zip(outcomes[leader].times_ms, outcomes[proposed].times_ms, strict=False)
-    return statistics.median([theirs / ours for theirs, ours in rounds] or [0.0])

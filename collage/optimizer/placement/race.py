@@ -56,6 +56,12 @@ class Racer:
             return self.race(trials, point, rounds)
         return {placement: outcomes[placement] for placement in trials}
 
+    def lead(self, proposed: Placement, leader: Placement, point: int) -> float:
+        """How many times as fast as the leader it is in a race, or 0 if it fails."""
+        outcomes = self.race([leader, proposed], point)
+        rounds = zip(outcomes[leader].times_ms, outcomes[proposed].times_ms, strict=False)
+        return statistics.median([theirs / ours for theirs, ours in rounds] or [0.0])
+
     def profile(
         self, placements: Mapping[Placement, Sequence[Piece]], point: int
     ) -> list[tuple[Piece, float]]:

@@ -9,6 +9,7 @@ from collage.graph import sizes
 from collage.graph.graph import Graph
 from collage.optimizer.placement.placer import Placement
 from collage.optimizer.placement.race import Racer
+from collage.optimizer.placement.standalone import WORTH_SHIPPING
 
 _WORTH_ITS_OWN = 1.05  # times the speed: another placement costs loading time, and maybe memory
 _ROUNDS = 5
@@ -35,13 +36,22 @@ def divide(graph: Graph, racer: Racer, winners: Sequence[Placement]) -> list[Spa
     sound = [p for p in entrants if not any(race[p].fault for race in races)]
     if not sound:  # the final check finds the group at fault
         return [Span(winners[0], times=dict.fromkeys(points))]
-    common = min(sound, key=lambda p: statistics.geometric_mean(race[p].ms for race in races))
+
+    def overall(placement: Placement) -> float:
+        ms = statistics.geometric_mean(race[placement].ms for race in races)
+        return ms * WORTH_SHIPPING ** len(placement.libraries)
+
+    common = min(sound, key=overall)
     spans: list[Span] = []
     below = 0
     for number in sorted(points, key=lambda number: sizes.at(work, number)):
         race, here = races[number], sizes.at(work, number)
-        best = min(sound, key=lambda p: race[p].ms)
-        chosen = best if race[common].ms > _WORTH_ITS_OWN * race[best].ms else common
+        # One more library must earn its place in the whole module at this point alone.
+        shipped = common.libraries.union(*(span.placement.libraries for span in spans))
+        extra = {p: WORTH_SHIPPING ** (len(races) * len(p.libraries - shipped)) for p in sound}
+        best = min(sound, key=lambda p: race[p].ms * extra[p])
+        needed = max(_WORTH_ITS_OWN, extra[best])
+        chosen = best if race[common].ms > needed * race[best].ms else common
         if not spans or (chosen != spans[-1].placement and here > below):
             spans.append(Span(chosen, math.isqrt(below * here) + 1 if spans else 0))
         spans[-1].times[number], below = race[spans[-1].placement].ms, here

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from collage.backends.registry import BUILT_IN
 from collage.optimizer.report import verdict
 from collage.runtime.sizes import Bounds
 from collage.runtime.spec import TensorSpec
@@ -60,6 +61,7 @@ def summary(report: Report, *extra: tuple[str, str]) -> str:
         rows.append(("" if index else "Placement", share))
     if not report["exact"]:
         rows.append(("", "the graph is very wide, so the search kept only its best states"))
+    rows.append(("Needs", _needs(report)))
     rows += _budget(report) if "budget" in report else []
     if not any(
         "rounding" in group
@@ -73,6 +75,20 @@ def summary(report: Report, *extra: tuple[str, str]) -> str:
     counted = f"{report['measured']} measured, {report['cached']} from the cache"
     rows.append(("Candidates", f"{counted}, in {report['optimize_seconds']:.0f} s"))
     return f"{printable(verdict.line(report))}\n\n{table([*rows, *_notes(report), *extra])}"
+
+
+def backends_in(report: Report) -> set[str]:
+    """Of all a module's placements."""
+    reports = [report, *report.get("branches", ())]
+    placements = [each for own in reports for each in own.get("placements") or [own]]
+    return {group["backend"] for each in placements for group in each["groups"]}
+
+
+def _needs(report: Report) -> str:
+    used = backends_in(report)
+    names = [name for own in sorted(used & BUILT_IN.keys()) for name in BUILT_IN[own].packages]
+    names += [f"what the plug-in {name} calls" for name in sorted(used - BUILT_IN.keys())]
+    return f"{', '.join(names) or 'no engine or library'} at run time"
 
 
 def _races(report: Report) -> list[tuple[str, str]]:

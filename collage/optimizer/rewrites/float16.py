@@ -11,7 +11,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from collage.graph.model import Model, renamed, subgraphs
-from collage.graph.operators import Trait, has
+from collage.graph.operators import Trait, has, record
 from collage.graph.site import Rewrite
 from collage.optimizer.rewrites.rule import Rule
 
@@ -28,9 +28,12 @@ class Float16(Rule):
     def matches(self, node: onnx.NodeProto) -> bool:
         if node.op_type == "Cast":
             return len(self._halves([*node.input, *node.output])) == 2
-        if not self._halves(node.input) or node.domain or has(node, Trait.KEEPS_HALF):
+        if not self._halves(node.input) or has(node, Trait.KEEPS_HALF):
             return False
         specs = (self.model.spec(name) for name in (*node.input, *node.output) if name)
+        if node.domain:  # only if Collage has its meaning. Its weights may be of any type.
+            known = record(node).spelling or record(node).relax
+            return bool(known) and all(spec.dtype != "unknown" for spec in specs)
         return not any(subgraphs(node)) and all(spec.dtype in _PLAIN for spec in specs)
 
     def rewrite(self, r: Rewrite) -> None:

@@ -17,14 +17,17 @@ from collage.runtime.spec import Arrays, TensorSpec, format_shape
 
 
 class EngineFallback:
-    """An engine runs them on the original graph, which is started by the first."""
+    """An engine runs them on the original graph, as many at once as come."""
 
-    def __init__(self, contents: Contents, target: str, threads: int, index: int) -> None:
+    def __init__(
+        self, contents: Contents, target: str, threads: int, index: int, name: str
+    ) -> None:
         self._contents, self._target, self._place = contents, target, (threads, index)
+        self._name = name
         self._declared = Region.from_blob(contents.graph).inputs
         self._engine: tuple[str, engines.Runner] | None = None
         self._defaults: Arrays = {}
-        self._warned, self._turn = False, forks.Lock()
+        self._warned, self._lock = False, forks.Lock()
         self.calls = 0
         forks.tell_of_forks(self)
 
@@ -34,22 +37,24 @@ class EngineFallback:
 
     def start(self) -> bool:
         """Whether there is such an engine."""
-        self._engine = self._engine or engines.start(self._contents, self._target, *self._place)
-        return self._engine is not None
+        with self._lock:
+            self._engine = self._engine or engines.start(self._contents, self._target, *self._place)
+            return self._engine is not None
 
     def warn(self, cause: str) -> None:
-        if self._engine and not self._warned:
-            self._warned = True
+        with self._lock:
+            due, self._warned = not self._warned, True
+        if self._engine and due:
             warnings.warn(
-                f"{cause} Meanwhile {self._engine[0]} runs such calls on the original graph, and "
-                "module.stats counts them.",
+                f"{self._name}: {cause} Meanwhile {self._engine[0]} runs such calls on the "
+                "original graph, and module.stats counts them.",
                 stacklevel=2,
             )
 
     def run(self, inputs: Mapping[str, Any], cause: str) -> Arrays:
-        """Calls take turns. The native module has checked their indices."""
-        with self._turn:
-            outputs = self._run(inputs, cause)
+        """The native module has checked the call's indices."""
+        outputs = self._run(inputs, cause)
+        with self._lock:
             self.calls += 1
         return outputs
 

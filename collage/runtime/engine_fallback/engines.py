@@ -1,12 +1,15 @@
 """An engine on the model's own graph, for the calls that a module's kernels cannot take."""
 
 import functools
+import queue
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from collage.errors import CollageError, DeviceError, ModuleFileError, RangeError, UnavailableError
+from collage.runtime import forks
 from collage.runtime.externals import onnxruntime, openvino
 from collage.runtime.externals.region import Region
 from collage.runtime.format.archive import Contents
@@ -59,8 +62,8 @@ def _openvino(contents: Contents, threads: int, index: int) -> Runner:
         raise UnavailableError("OpenVINO would get this model's integers wrong.")
     with _whole(contents) as model:
         compiled = openvino.compile_model(model, threads, alone=False)
-    request, read = compiled.create_infer_request(), {n for p in compiled.inputs for n in p.names}
-    names = _outputs(contents)
+    names, read = _outputs(contents), {name for port in compiled.inputs for name in port.names}
+    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def run(inputs: Arrays) -> Arrays:
         feed = {name: np.array(value) for name, value in inputs.items() if name in read}
@@ -72,7 +75,12 @@ def _openvino(contents: Contents, threads: int, index: int) -> Runner:
                         f"Input {name!r} holds {extreme}, which OpenVINO, standing in for this "
                         f"call, would get wrong. Run: {FIXES['cpu']}"
                     )
+        try:
+            request = idle.get_nowait()
+        except queue.Empty:
+            request = compiled.create_infer_request()
         results = request.infer(feed)
+        idle.put(request)
         return {name: results[number] for number, name in enumerate(names)}
 
     return run
@@ -93,6 +101,8 @@ def _tensorrt(contents: Contents, index: int) -> Runner | None:
     except CollageError:
         return None
 
+    turn = forks.Lock()
+
     def build(inputs: Arrays) -> Runner:
         nonlocal timings
         profile = {s.name: [inputs[s.name].shape] * 3 for s in region.inputs if s.opaque}
@@ -112,8 +122,9 @@ def _tensorrt(contents: Contents, index: int) -> Runner | None:
 
     def run(inputs: Arrays) -> Arrays:
         key = tuple(inputs[spec.name].shape for spec in region.inputs)
-        runner: Runner = engines.use(key) or engines.put(key, build(inputs))
-        return runner(inputs)
+        with turn:  # each has one set of buffers
+            runner: Runner = engines.use(key) or engines.put(key, build(inputs))
+            return runner(inputs)
 
     return run
 

@@ -19,7 +19,10 @@ CORE = [
     FOLDER / f"{name}.cc"
     for name in ["call", "context", "machine", "memory", "module", "pieces", "pool", "route"]
 ]
-CORE += [FOLDER / f"{name}.cc" for name in ["batching", "history", "prefix", "stack", "stream"]]
+CORE += [
+    FOLDER / f"{name}.cc"
+    for name in ["batching", "buffers", "history", "prefix", "stack", "stream"]
+]
 """What needs no Python."""
 _FLAGS = "-pthread", "-fno-exceptions", "-fno-rtti", "-fno-semantic-interposition", "-fno-plt"
 

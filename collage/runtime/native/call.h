@@ -81,6 +81,8 @@ class Call {
   virtual Status prepare(const Route&, const Program&, bool /*hosted*/) { return kOk; }
   // May give memory for an output to be written to, which nothing else in the call uses.
   virtual Status place(int output, const Value& like, void** address) = 0;
+  // The same for an output that continues `input`, and has its shape. It may give that input's memory.
+  virtual Status place_over(int output, const Value& input, void** address) { return place(output, input, address); }
   // Once the program has run. `made` lasts only for now, and may be anywhere, placed or not.
   virtual Status take(int output, const Value& made) = 0;
   // After a guard has failed: forget what `prepare` and `place` did.
@@ -92,6 +94,7 @@ class Call {
   virtual void resume() {}
 
   std::vector<Value> inputs;
+  bool in_place = false;       // whether no input may be copied if its readers take any address
   std::vector<int64_t> sizes;  // those of the route that is being tried
 
  protected:

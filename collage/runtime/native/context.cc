@@ -165,7 +165,7 @@ Status Context::read_inputs(const Call& call, const int64_t* sources) {
       return fail(kBadInput, "The inputs do not have the program's types and shapes.");
     }
     Block& block = blocks_[operand.index];
-    const bool loose = block.any_address && operand.bytes >= kWorthNotCopying;
+    const bool loose = block.any_address && (call.in_place || operand.bytes >= kWorthNotCopying);
     const bool readable = operand.bytes && is_aligned(given.data, loose ? item_bytes(operand.tensor) : kLine);
     lend(block, readable ? given.data : nullptr);
     if (operand.bytes && !readable) std::memcpy(operand.tensor.data, given.data, operand.bytes);
@@ -184,7 +184,9 @@ Status Context::place_outputs(Call& call) {
     if (known && operand.bytes == whole.bytes) {
       if (Status status = call.place(at, operand.value(), &address)) return status;
     }
-    lend(block, is_aligned(address, kLine) ? address : nullptr);
+    auto is_input = [&](const Value& input) { return input.data == address; };
+    const bool continues = call.in_place && std::any_of(call.inputs.begin(), call.inputs.end(), is_input);
+    lend(block, continues || is_aligned(address, kLine) ? address : nullptr);
   }
   return kOk;
 }

@@ -26,6 +26,7 @@ Module::Module(const int64_t* table) {
   pieces = {in.list(), in.number(), in.number()};
   const int64_t threads = in.number();
   pieces.elements *= threads ? threads : pool_cores();
+  buffers = {in.list(), in.list(), in.list()};
   in.each(routes_, [&](Route& route) { route.read(in); });
 
   [[maybe_unused]] static const int once = pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); });
@@ -65,7 +66,9 @@ Status Module::choose(Call& call, bool blanks, Choice* choice) const {
 Status Module::run(Call& call, bool blanks) {
   bool guarded = false;
   const int64_t count = blanks ? 1 : count_pieces(call);
-  const Status status = count > 1 ? run_in_pieces(call, count, &guarded) : run_whole(call, blanks, &guarded);
+  const Status status = !blanks && has_buffers(call) ? run_in_buffers(call, &guarded)
+                        : count > 1                  ? run_in_pieces(call, count, &guarded)
+                                                     : run_whole(call, blanks, &guarded);
   if (!status) ++calls, guarded_calls += guarded;
   return status;
 }

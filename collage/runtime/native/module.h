@@ -33,6 +33,11 @@ class Module {
     int64_t elements, most_rows;  // the most that one of them has in a piece, and in a call that is cut
   };
 
+  struct Buffers {
+    List states;        // those that a call may give at their full length
+    List total, added;  // an input and an axis for each: how many rows are then in use, and new
+  };
+
   explicit Module(const int64_t* table);
   Module(const Module&) = delete;
   virtual ~Module();
@@ -55,6 +60,7 @@ class Module {
   List position_axes;         // of each output, or -1
   const char* no_positions;   // why those are not known, or empty
   Pieces pieces;
+  Buffers buffers;
   std::atomic<int64_t> calls{0}, guarded_calls{0};
   int64_t stacked_calls() const { return batcher_.stacked_calls; }
 
@@ -72,6 +78,8 @@ class Module {
   Status run_whole(Call& call, bool blanks, bool* guarded);
   int64_t count_pieces(const Call& call) const;
   Status run_in_pieces(Call& call, int64_t count, bool* guarded);
+  bool has_buffers(const Call& call) const;
+  Status run_in_buffers(Call& call, bool* guarded);
   Status borrow(int64_t program, bool is_short, Call& call, Seat* seat);
   void give_back(int64_t program, bool is_short, const Seat* seat);
   static void before_fork();

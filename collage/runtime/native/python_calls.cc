@@ -104,6 +104,11 @@ class PythonCall final : public Call {
     return *address = const_cast<void*>(results_[output].value.data), status;
   }
 
+  Status place_over(int output, const Value& input, void** address) override {
+    if (!lend(output, input, input.data)) return place(output, input, address);
+    return *address = const_cast<void*>(results_[output].value.data), kOk;
+  }
+
   Status take(int output, const Value& made) override {
     Result& result = results_[output];
     if (made.object) return result.object = made.object, kOk;
@@ -148,13 +153,14 @@ class PythonCall final : public Call {
   };
 
   // Uses the caller's own array, unless it does not fit or shares memory with an input or an output.
-  bool lend(int output, const Value& like) {
+  // It may be all of the one input that is at `shared`.
+  bool lend(int output, const Value& like, const void* shared = nullptr) {
     PyObject* array = into_ ? PyDict_GetItem(into_, PyTuple_GetItem(names_.outputs, output)) : nullptr;
     if (!array) return false;
     const Value own = results_[output].borrowed.borrow(array, kWritable);
     auto overlaps = [&](const Value& other) { return other.type && other.overlaps(own.data, own.bytes()); };
     if (own.type != like.type || !std::equal(own.shape, own.shape + own.rank, like.shape, like.shape + like.rank)) return false;
-    if (std::any_of(inputs.begin(), inputs.end(), overlaps)) return false;
+    if (std::count_if(inputs.begin(), inputs.end(), overlaps) > (shared && own.data == shared)) return false;
     if (std::any_of(results_.begin(), results_.end(), [&](const Result& other) { return overlaps(other.value); })) return false;
     results_[output].object = array, results_[output].value = own;
     return true;

@@ -28,7 +28,7 @@ void Route::read(Reader& in) {
   in.each(ceilings, [&](Ceiling& ceiling) { ceiling = {in.number(), in.number(), in.text()}; });
   sources = in.list();
   in.each(shapes, [&](Shape& shape) { shape = {in.number(), in.list(), in.list(), in.text()}; });
-  in.each(programs, [&](Program& program) { program = {in.number(), in.number(), in.number(), in.list(), in.list()}; });
+  in.each(programs, [&](Program& program) { program = {in.number(), in.number(), in.number(), in.list(), in.list(), in.number()}; });
 }
 
 bool Route::is_chosen(const Call& call) const {

@@ -20,6 +20,7 @@ struct Program {
   int64_t stacked;  // the position in the sizes of the rows that a call adds to a stack, or -1
   List capacities;  // for each state that it can keep in place, the most rows that this comes to
   List rows;        // and the position in the sizes of how many it has after this call
+  int64_t any_address;  // whether those need not be aligned
 };
 
 // The programs for one way that the model's branches can go, and the calls that they take.

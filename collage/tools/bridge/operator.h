@@ -75,6 +75,11 @@ class NodeCall final : public Call {
     return kOk;
   }
 
+  Status place_over(int output, const Value& input, void** address) override {
+    if (Status status = memory_of(output, input, address)) return status;
+    return *address == input.data ? kOk : place(output, input, address);
+  }
+
   Status take(int output, const Value& made) override {
     void* address;
     if (Status status = memory_of(output, made, &address)) return status;

@@ -211,7 +211,7 @@ class Writer:
     def store(self, pointer: Pointer, value: Expr, stride: int = 1) -> None:
         if pointer.dtype == BFLOAT16:
             value = to_bfloat16(self.let(value))
-        elif type_of(value) == "int32":  # a byte takes its lowest bits
+        elif type_of(value) == "int32" or pointer.dtype == "float16":  # a byte takes the low bits
             value = cast(pointer.dtype, value)
         self._emit(tirx.BufferStore(pointer.buffer, value, pointer.span(lanes_of(value), stride)))
 

@@ -60,7 +60,7 @@ def variants(match: Match, cpu: CpuTarget) -> Iterator[Variant]:
     names = [
         name if at < 6 or (at > 6 and own.rotary_dims) else "" for at, name in enumerate(names)
     ]
-    frame = Frame(group, integers=source.input[5:7])
+    frame = Frame(group, integers=(*source.input, *source.output))  # and any float16
     operands = [name and graph.argument(name) for name in names]
     pairs = zip(names[3:5], source.output[1:], strict=True)
     kept = [(a, b) for a, b in pairs if a in graph.caches and graph.caches[a].present == b]
