@@ -433,7 +433,10 @@ class Run:
             ms=[times[search.point] or outcome.ms for search in searches],
             node_ms=[by_node(search) for search in searches],
             # There are no baselines with pins, or in a replay.
-            unraced=[backends.difference(search.baselines or backends) for search in searches],
+            unraced=[
+                backends.difference(s.baselines if s.baselines or s.far_behind else backends)
+                for s in searches
+            ],
         )
 
     def _report(
@@ -445,9 +448,8 @@ class Run:
         interrupted: bool,
     ) -> dict[str, Any]:
         catalog, first = self._catalog, searches[0]
-        report = data.build(first.placer, self._lowering, winner, outcome, first.baselines) | {
+        report = data.build(first, self._lowering, winner, outcome) | {
             "tolerance": self.checks.allowed(),
-            "far_behind": first.far_behind,
             "reference": self.checks.reference.description,
             "environment": data.environment(catalog, self._options.throughout),
             "notes": self._notes(spans),

@@ -193,7 +193,7 @@ class Placer:
 
     def problem(self, offered: Sequence[Candidate]) -> tuple[Problem, list[Candidate]]:
         """The search's view of those candidates that work, measuring whatever has no cost yet."""
-        graph, cost = self.graph, self.measurer.cost
+        graph = self.graph
         offered = [candidate for candidate in offered if candidate not in self.passed_over]
         conversions = list(conversions_between(offered, graph.model))
         copies = (copy for candidate in offered for copy in self._copies(candidate))
@@ -203,29 +203,33 @@ class Placer:
             engine, whole = candidate.backend, len(candidate.group.indices) == len(graph.nodes)
             if isinstance(engine, Engine) and not whole and engine.name not in self.handover_ms:
                 self.handover_ms[engine.name] = self._handovers.ms(engine.name)
-        problem = Problem(
+        return self.as_measured(usable), usable
+
+    def as_measured(self, usable: Sequence[Candidate]) -> Problem:
+        """The same for candidates that work, with only the conversions that have a cost so far."""
+        graph, conversions = self.graph, conversions_between(usable, self.graph.model)
+        return Problem(
             size=len(graph.nodes),
             options=[
                 Option(c.group.indices, ms, c.backend.name, c.inputs, c.outputs)
                 for c in usable
-                for ms in [(cost(c).ms or 0.0) + self.copying_ms([c])]
+                for ms in [(self.measurer.cost(c).ms or 0.0) + self.copying_ms([c])]
             ],
             producers=graph.producers,
             given=dict.fromkeys(graph.model.inputs, PLAIN),
             wanted={name: PLAIN for name in graph.model.outputs if name in graph.producers},
             conversions={
-                (c.value, c.source, c.layout): ms
+                (c.value, c.source, c.layout): cost.ms
                 for c in conversions
-                if (ms := cost(c).ms) is not None
+                if (cost := self.cost(c)) and cost.ms is not None
             },
             switching=self.handover_ms,
         )
-        return problem, usable
 
     def copying_ms(self, candidates: Iterable[Candidate]) -> float:
         """What a stream would save if these kept its caches in place, which no timing shows."""
         copies = {copy for candidate in candidates for copy in self._copies(candidate)}
-        return sum(self.measurer.cost(copy).ms or 0.0 for copy in copies)
+        return sum(cost.ms or 0.0 for cost in map(self.cost, copies) if cost)
 
     def _in_place(self, offered: list[Candidate]) -> list[Candidate]:
         """Less those that copy a cache at a node where another does not.

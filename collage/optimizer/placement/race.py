@@ -35,6 +35,8 @@ class Racer:
         self._maker, self._runner, self._checks = maker, runner, checks
         self._lowering = builder.lowering
         self.link = functools.lru_cache(_PROGRAMS_KEPT)(builder.model)
+        self.history: list[list[dict[Placement, float]]] = [[] for _ in points]
+        """By point, for the report: the milliseconds of those that finished each race."""
 
     def trial(self, placement: Placement, point: int = 0) -> Trial:
         check = self._checks.of(self._points[point])
@@ -54,6 +56,7 @@ class Racer:
             outcomes.update(zip(heat, _on_one_scale(list(heat.values())), strict=True))
         if self._checks.widen(outcomes.values()):
             return self.race(trials, point, rounds)
+        self.history[point].append({p: own.ms for p, own in outcomes.items() if not own.fault})
         return {placement: outcomes[placement] for placement in trials}
 
     def lead(self, proposed: Placement, leader: Placement, point: int) -> float:

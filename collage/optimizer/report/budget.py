@@ -37,11 +37,8 @@ def with_budget(
     placer: Placer,
     winner: Placement,
 ) -> dict[str, Any]:
-    """The report with its `budget`, each narrow group's `error`, and why none is, if none is."""
+    """The report with its `budget`, and why no group is narrow, if none is."""
     budget, error = held_out.budget, held_out.error(outcome)
-    for group, candidate in zip(report["groups"], winner.candidates, strict=True):
-        if candidate.precision:
-            group["error"] = precision.layers.error(candidate)
     curve = _curve(precision, placer, winner, report["latency_ms"]["p50"])
     placed = (group for each in report.get("placements", [report]) for group in each["groups"])
     notes = []

@@ -1,5 +1,6 @@
 """The JSON report."""
 
+import itertools
 import platform
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,11 +15,12 @@ from collage.optimizer.candidates.catalog import Catalog
 from collage.optimizer.candidates.offers import Candidate
 from collage.optimizer.lower.steps import Conversion, Lowering
 from collage.optimizer.placement.levels import Search
-from collage.optimizer.placement.placer import Placement, Placer
+from collage.optimizer.placement.placer import Placement
 from collage.optimizer.placement.ranges import Span
 from collage.optimizer.report import reasons
 from collage.optimizer.report.budget import precision_of
 from collage.optimizer.report.graph import describe as describe_graph
+from collage.optimizer.report.rivals import Rivals
 from collage.runtime.jobs import Outcome
 from collage.runtime.timing import percentiles
 from collage.runtime.version import __version__
@@ -27,14 +29,10 @@ FORMAT = 1
 
 
 def build(
-    placer: Placer,
-    lowering: Lowering,
-    placement: Placement,
-    outcome: Outcome,
-    baselines: dict[str, float],
+    search: Search, lowering: Lowering, placement: Placement, outcome: Outcome
 ) -> dict[str, Any]:
     """The keys that tell of the placement, and of the candidates that it was chosen from."""
-    catalog = placer.catalog
+    placer, catalog = search.placer, search.catalog
     costs = {c: cost for c in catalog.candidates if (cost := placer.cost(c))}
     failed = {candidate: cost.fault for candidate, cost in costs.items() if cost.fault}
     working = {(c.backend.name, c.group.indices) for c in costs if c not in failed}
@@ -43,15 +41,15 @@ def build(
         "format": FORMAT,
         "latency_ms": percentiles(outcome.times_ms),
         "predicted_ms": placement.predicted_ms,
-        "baselines": baselines,
-        **_placed(placer, lowering, placement),
+        **_alone(search),
+        **_placed(search, lowering, placement),
         "graph": describe_graph(catalog.graph),
         "handover_ms": placer.handover_ms,
         "exact": placement.exact,
         "supports": _supports(catalog, broken),
         "rejected": [_describe(c) | {"reason": why} for c, why in failed.items()]
         + _refusals(catalog),
-        "reasons": reasons.of_backends(catalog),
+        "reasons": reasons.of_backends(catalog) | {"replayed": search.replayed is not None},
         "max_error": outcome.errors,
     }
 
@@ -75,14 +73,14 @@ def over_ranges(
     """The further keys of a module with ranges."""
     placements, rows = [], {}
     for index, span in enumerate(spans):
-        placer = searches[min(span.times)].placer
-        priced = placer.priced(span.placement)
+        first = searches[min(span.times)]
+        priced = first.placer.priced(span.placement)
         totals = {"least_work": span.least_work, "predicted_ms": priced.predicted_ms}
-        placements.append(totals | _placed(placer, lowering, priced))
+        placements.append(totals | _placed(first, lowering, priced))
         for point, ms in span.times.items():
             search = searches[point]
             where = {"sizes": search.sizes, "work": sizes.at(graph.work, point)}
-            rows[point] = where | {"placement": index, "ms": ms, "baselines": search.baselines}
+            rows[point] = where | {"placement": index, "ms": ms} | _alone(search)
     return {
         **_ranges(graph),
         "work": str(graph.work),
@@ -91,41 +89,46 @@ def over_ranges(
     }
 
 
-def _placed(placer: Placer, lowering: Lowering, placement: Placement) -> dict[str, Any]:
+def _alone(search: Search) -> dict[str, Any]:
+    return {"baselines": search.baselines, "far_behind": search.far_behind}
+
+
+def _placed(search: Search, lowering: Lowering, placement: Placement) -> dict[str, Any]:
     """A placement's `groups` and `conversions`, and the `timed` candidates that lost to it."""
-    pieces = placer.pieces(placement)
-    costs = {p: cost for p in (*placer.catalog.candidates, *pieces) if (cost := placer.cost(p))}
+    placer, rivals = search.placer, Rivals(search, placement)
+    pieces, calls = placer.pieces(placement), lowering.calls(placement.candidates, saved=True)
     starting_at = defaultdict(list)
-    for candidate, cost in sorted(costs.items(), key=lambda item: item[1].ms or 0.0):
-        if cost.ms is not None and isinstance(candidate, Candidate):
-            starting_at[candidate.group.indices[0]].append(candidate)
+    for candidate in rivals.costs:
+        starting_at[candidate.group.indices[0]].append(candidate)
 
-    def priced(candidate: Candidate) -> dict[str, Any]:
-        return _describe(candidate) | {"cost_ms": costs[candidate].ms}
-
-    calls = lowering.calls(placement.candidates, saved=True)
-    groups = [
-        {"id": number}
-        | priced(chosen)
-        | {
+    def group(number: int, chosen: Candidate) -> dict[str, Any]:
+        others = (c for c in starting_at[chosen.group.indices[0]] if c is not chosen)
+        errors = search.precision.layers if search.precision and chosen.precision else None
+        return {
+            "id": number,
+            **_describe(chosen),
+            "cost_ms": rivals.costs[chosen],
+            **({"error": errors.error(chosen)} if errors else {}),
+            **({"guarded": True} if chosen.guarded else {}),
             "inputs": chosen.group.inputs,
             "outputs": chosen.group.outputs,
             "calls": calls[number],
-            "alternatives": [
-                priced(c) for c in starting_at[chosen.group.indices[0]] if c is not chosen
-            ],
+            "alternatives": [_describe(c) | rivals.priced([c]) for c in others],
+            "totals": reasons.totals(rivals, chosen, search.catalog.offers),
         }
-        for number, chosen in enumerate(placement.candidates)
-    ]
+
     changes = [(i, p) for i, p in enumerate(pieces) if isinstance(p, Conversion)]
     conversions = [
-        {"value": p.value, "from": p.source, "to": p.layout, "cost_ms": costs[p].ms}
-        | {"before": position - earlier}
+        {"value": p.value, "from": p.source, "to": p.layout}
+        | {"cost_ms": placer.measurer.cost(p).ms, "before": position - earlier}
         for earlier, (position, p) in enumerate(changes)
     ]
-    working = {c: costs[c].ms or 0.0 for own in starting_at.values() for c in own}
-    timed = reasons.other_timings(working, placement)
-    return {"groups": groups, "conversions": conversions, "timed": timed}
+    return {
+        "groups": list(itertools.starmap(group, enumerate(placement.candidates))),
+        "conversions": conversions,
+        "timed": reasons.other_timings(rivals, placement),
+        "shortlisted": bool(placer.passed_over),
+    }
 
 
 def listing(catalog: Catalog) -> dict[str, Any]:

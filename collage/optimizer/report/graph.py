@@ -29,6 +29,11 @@ def describe(graph: Graph) -> dict[str, Any]:
             for node in graph.nodes
         ],
         "values": {name: _value(graph, name) for name in dict.fromkeys(names)},
+        "found": {
+            symbol.name: graph.nodes[graph.producers[symbol.anchor]].name
+            for symbol in model.symbols
+            if not symbol.given and symbol.anchor in graph.producers
+        },
     }
 
 

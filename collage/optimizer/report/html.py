@@ -6,6 +6,7 @@ import json
 from html import escape
 from importlib import resources
 from string import Template
+from typing import Any
 
 from collage.errors import ModuleFileError
 from collage.optimizer.report import verdict
@@ -16,7 +17,8 @@ _SCRIPTS = (
     *("dom", "model", "reasons"),
     *("layers", "align", "layout"),
     *("camera", "view"),
-    *("charts", "precision", "races", "sizes", "overview", "details", "main"),
+    *("charts", "precision", "races", "sizes", "rewrites", "tree"),
+    *("header", "overview", "details", "main"),
 )
 
 
@@ -27,6 +29,11 @@ def page(contents: Contents, title: str) -> str:
     script = '"use strict";\n' + "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     # JSON has no infinity. With no "<" in the data, nothing in it can end its element.
     report = json.loads(json.dumps(contents.report), parse_constant=lambda _: None)
+    for branch in (report, *report.get("branches", ())):
+        known = {key: branch[key] for key in ("environment", "budget") if key in branch}
+        for race in _races(branch):
+            race |= {"line": verdict.line(known | {"speedup": race})}
+            race |= {"outcome": verdict.outcome(race)}
     return Template(_read("page.html")).substitute(
         title=escape(printable(title)),
         verdict=escape(printable(verdict.line(contents.report))),
@@ -48,12 +55,15 @@ def frame(contents: Contents, title: str) -> str:
     )
 
 
+def _races(report: verdict.Report) -> list[dict[str, Any]]:
+    """Against the engines: the verdict's own race, and that of each size or kind of call."""
+    found = [each["speedup"] for each in (report, *report.get("points", ())) if each.get("speedup")]
+    return found + [part for race in found for part in race.get("parts", ())]
+
+
 def _outcome(report: verdict.Report) -> str:
-    """What colours the verdict: a win or a loss only if it is one at every size."""
-    if not report.get("speedup"):
-        return "unraced"
-    races = (each["speedup"] for each in (report, *report.get("points", ())) if each.get("speedup"))
-    first, *others = set(map(verdict.outcome, races))
+    """What colours the verdict: a win or a loss only if it is one in every race."""
+    first, *others = set(map(verdict.outcome, _races(report))) or {"unraced"}
     return "mixed" if others else first
 
 

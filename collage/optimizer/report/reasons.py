@@ -3,13 +3,15 @@
 Nodes are given by their places in `graph.nodes`, which keeps this small for a large model.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from collage.backends.api import Engine
 from collage.optimizer.candidates.catalog import Catalog
 from collage.optimizer.candidates.offers import Candidate, Offers
 from collage.optimizer.placement.placer import Placement
+from collage.optimizer.report.rivals import Rivals
 
 
 def of_backends(catalog: Catalog) -> dict[str, Any]:
@@ -22,18 +24,29 @@ def of_backends(catalog: Catalog) -> dict[str, Any]:
     }
 
 
-def other_timings(costs: Mapping[Candidate, float], placement: Placement) -> list[dict[str, Any]]:
+def other_timings(rivals: Rivals, placement: Placement) -> list[dict[str, Any]]:
     """Each backend's fastest candidate for each set of nodes, less those in `alternatives`."""
     starts = {chosen.group.indices[0] for chosen in placement.candidates}
     fastest: dict[tuple[str, tuple[int, ...]], Candidate] = {}
-    for candidate in sorted(costs, key=costs.__getitem__):
+    for candidate in rivals.costs:
         if candidate.group.indices[0] not in starts:
             fastest.setdefault((candidate.backend.name, candidate.group.indices), candidate)
     return [
-        {"backend": backend, "nodes": _runs(indices), "cost_ms": costs[candidate]}
-        | ({"rounding": narrow.method} if (narrow := candidate.variant.narrow) else {})
+        {"backend": backend, "nodes": _runs(indices)} | rivals.priced([candidate])
         for (backend, indices), candidate in fastest.items()
     ]
+
+
+def totals(rivals: Rivals, chosen: Candidate, backends: Iterable[str]) -> list[dict[str, Any]]:
+    """What other backends take for a group's nodes, where they need several candidates for it."""
+    rows = []
+    for name in backends:
+        if name != chosen.backend.name and (parts := rivals.cover(chosen, name)):
+            homes = {index: part.backend.name for part in parts for index in part.group.indices}
+            helpers = Counter(home for home in homes.values() if home != name)
+            row = {"backend": name, "nodes": _runs(homes), "parts": len(parts), "helpers": helpers}
+            rows.append(row | rivals.priced(parts))
+    return rows
 
 
 def _reach(catalog: Catalog, offers: Offers) -> dict[str, Any]:

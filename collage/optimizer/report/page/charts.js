@@ -1,5 +1,6 @@
 // Bars, the strip of steps, and the search's curve.
 
+const [INK, FAINT] = ["ink", "wire"].map((name) => ({ "--colour": `var(--${name})` }));
 const swatch = (model, backend) => html("span", { class: "swatch", style: model.paint(backend) });
 const costOf = (steps) => sum(steps, (step) => step.cost_ms);
 const byBackend = (steps) =>

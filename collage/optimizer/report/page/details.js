@@ -1,6 +1,7 @@
 // What is selected: for a group, what it holds and why it went where it did.
 
-function details(model, actions, vertex, open) {
+// `node` is the one of its nodes that was asked for, if any.
+function details(model, actions, vertex, node, open) {
   const { kind, step, value } = vertex;
   const button = (label, onclick, name) =>
     html("button", { onclick, "aria-label": name, "data-key": name ?? label }, label);
@@ -38,13 +39,13 @@ function details(model, actions, vertex, open) {
     const pairs = [["Value", value], ["Type", model.type(value)], ["Layout", step.title], cost];
     return [bar, html("h2", {}, "Layout conversion"), facts(pairs), neighbours(actions, vertex)];
   }
-  const nodes = vertex.node ? [vertex.node] : step.members;
+  const nodes = node ? [node] : step.members;
   const answers = distinct([step.backend, ...model.backends]).map((backend) => [
     backend,
     model.reasons.answers(backend, nodes),
   ]);
   const cited = new Set(answers.flatMap(([, own]) => own.flatMap((answer) => answer.rows)));
-  const refused = distinct(nodes.flatMap((node) => model.reasons.rejected.get(node) ?? [])).filter(
+  const refused = distinct(nodes.flatMap((each) => model.reasons.rejected.get(each) ?? [])).filter(
     (row) => !cited.has(row),
   );
   return [
@@ -59,9 +60,11 @@ function details(model, actions, vertex, open) {
       ["Variant", step.variant],
       ["Format", [step.precision, step.rounding].filter(Boolean).join(", ")],
       ["Error at the outputs", step.error > 0 && brief(step.error)],
+      ["Guard", step.guarded && "It checks its values, and a call that fails takes plain kernels."],
       cost,
     ]),
-    vertex.node && section("This node", nodeCard(model, vertex.node)),
+    node && section("This node", nodeCard(model, node)),
+    step.bodies && section("Inside", step.bodies.map((groups, i) => subgraph(model, groups, i))),
     section(
       "Why not another backend?",
       answers.map(([backend, own]) => backendAnswers(model, backend, own, nodes)),
@@ -71,9 +74,27 @@ function details(model, actions, vertex, open) {
     section("Values", ports(model, step)),
     section(
       counted(step.members.length, "node"),
-      abridged(step.members, 20, (node) => nodeCard(model, node)),
+      abridged(step.members, 20, (each) => nodeCard(model, each)),
     ),
   ];
+}
+
+// The groups of one arm of a branch, or of a loop's body.
+function subgraph(model, groups, index) {
+  const card = ({ backend, pattern, variant, nodes }) =>
+    html(
+      "div",
+      { class: "card" },
+      html(
+        "span",
+        { class: "head" },
+        swatch(model, backend),
+        html("b", {}, backend),
+        `${pattern} ${variant}`,
+      ),
+      html("span", { class: "name note" }, listed(nodes, 3)),
+    );
+  return [html("h4", {}, `Subgraph ${index + 1}`), abridged(groups, 6, card)];
 }
 
 function neighbours(actions, { ins, outs }) {
@@ -162,15 +183,25 @@ function alternatives(model, group) {
       { class: `row rival${chosen ? " chosen" : ""}${rival.cost_ms > longest ? " cut" : ""}` },
       barCells(rival.backend, bar, duration(rival.cost_ms), remark),
       html("span", { class: "note about" }, about.filter(Boolean).join(" · ")),
+      rival.cost_ms < group.cost_ms && html("span", { class: "why" }, model.reasons.whyLost(rival)),
     );
   };
   const cheaper = rivals.filter((rival) => rival.cost_ms < group.cost_ms);
-  // One backend's many variants must not hide another's best.
-  const isBest = (rival) => rival === rivals.find((other) => other.backend === rival.backend);
-  const first = rivals.filter((rival, i) => i < 3 || i <= rivals.indexOf(group) || isBest(rival));
+  // One backend's many variants must not hide another's best, nor another cause of losing.
+  const kindOf = (rival) => `${rival.backend} ${rival.precision} ${rival.lost?.cause}`;
+  const bests = [...grouped(rivals, kindOf).values()].map(([best]) => best);
+  const first = rivals.filter((rival) => rival === group || bests.includes(rival));
+  const said =
+    rivals.length === 1
+      ? "No other candidate was measured for exactly these nodes."
+      : cheaper.length
+        ? `Of ${rivals.length} candidates for these nodes, ${cheaper.length} measured faster.`
+        : `The fastest of ${rivals.length} candidates for these nodes.`;
+  const shown = distinct([...first, ...rivals.filter((rival) => !cheaper.includes(rival)).slice(0, 3)]);
   return [
-    html("p", {}, verdict(model, group, rivals, cheaper, cheaper.some(sameLayouts))),
-    abridged([...first, ...rivals.filter((rival) => !first.includes(rival))], first.length, row),
+    html("p", {}, said),
+    rivals.length > 1 &&
+      abridged(distinct([...rivals.filter((r) => shown.includes(r)), ...rivals]), shown.length, row),
     rivals.length > 1 && note("× is speed against the chosen one, so more is faster."),
     others.length > 0 && [
       html("h4", {}, "Other groupings from the same first node"),
@@ -179,21 +210,11 @@ function alternatives(model, group) {
   ];
 }
 
-// The report holds the costs, not the search's reasons, so this claims only what those show.
-function verdict(model, group, rivals, cheaper, likeForLike) {
-  if (rivals.length === 1) return "No other candidate was measured for exactly these nodes.";
-  if (!cheaper.length) return `The fastest of ${rivals.length} candidates for these nodes.`;
-  const ahead = `By itself, ${cheaper[0].backend}${cheaper[0].variant && ` (${cheaper[0].variant})`} is ${duration(group.cost_ms - cheaper[0].cost_ms)} faster.`;
-  if ("rounding" in cheaper[0]) return `${ahead} It rounds, and the choice also counts its error.`;
-  if (!likeForLike) return `${ahead} It uses other layouts, and converting them costs time too.`;
-  return `${ahead} ${alsoCounted(model)}`;
-}
-
 // Where a candidate would replace whole groups, their cost is the one to compare it with.
 function grouping(model, other) {
   const groups = distinct(other.nodes.map((name) => model.nodes.get(name).group));
   const whole = sum(groups, (group) => group.members.length) === other.nodes.length;
-  const against = whole ? `, which cost ${duration(costOf(groups))} as placed` : "";
+  const against = whole ? `, which cost ${duration(costOf(groups))} as placed` : ", and not whole groups";
   return html(
     "div",
     { class: "card" },
@@ -210,6 +231,9 @@ function grouping(model, other) {
       `${other.pattern} ${other.variant}`.trim() +
         `: ${counted(other.nodes.length, "node")}${against}`,
     ),
+    whole &&
+      other.cost_ms < costOf(groups) &&
+      html("span", { class: "why" }, model.reasons.whyLost(other)),
   );
 }
 
@@ -229,8 +253,7 @@ const nodeNames = (nodes) =>
   abridged(nodes, 2, (node) => html("div", { class: "name note" }, node.name));
 
 function refusals(model, rows) {
-  const kinds = [...grouped(rows, (row) => `${row.backend} ${row.reason}`).values()];
-  return abridged(kinds, 3, (all) =>
+  return abridged(refusalKinds(rows), 3, (all) =>
     html(
       "div",
       { class: "card" },

@@ -61,6 +61,8 @@ function listed(words, most, joint = "and") {
   return shown.length > 1 ? `${shown.slice(0, -1).join(", ")} ${joint} ${shown.at(-1)}` : shown[0];
 }
 
+const sentence = (text) => (/[.?!]$/.test(text) ? text : `${text}.`);
+const capitalized = (text) => text[0].toUpperCase() + text.slice(1);
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 const section = (title, ...children) => html("section", {}, html("h3", {}, title), children);

@@ -4,7 +4,7 @@ const whole = JSON.parse(byId("report").textContent),
   reports = [whole, ...(whole.branches ?? [])];
 const view = new View(showSelection);
 const search = byId("search");
-let model, slices, matches, layerRow, scrolled;
+let model, slices, matches, justTyped, layerRow, scrolled;
 
 const actions = {
   show,
@@ -29,25 +29,27 @@ const actions = {
     redraw();
   },
   advance(by) {
-    const at = model.steps.indexOf(view.selected?.step);
-    if (model.steps.length)
-      view.selectStep(model.steps.at(at < 0 ? Math.min(by, 0) : (at + by) % model.steps.length));
+    const { steps } = model,
+      place = steps.indexOf(view.selected?.step);
+    if (steps.length)
+      view.selectStep(steps.at(place < 0 ? Math.min(by, 0) : (place + by) % steps.length));
   },
 };
 
-// Draws the whole page for one placement of one branch.
-function show(report, placement) {
+// Draws the whole page for one size of one branch.
+function show(report, point) {
   const key = document.activeElement.dataset.key;
-  model = new Model(report, placement, model?.coloured);
+  model = new Model(report, point, model?.coloured);
   view.load(model);
   slices = drawStrip(model, actions);
-  drawHeader(model);
+  drawHeader(model, whole);
   drawLegend(model, actions);
   refill(byId("choices"), choices(model, reports, actions));
-  refill(byId("overview"), overview(model, actions));
+  refill(byId("overview"), overview(model, reports, actions));
   redraw();
   showSelection(null);
-  if (key) byId("choices").querySelector(`[data-key="${key}"]`)?.focus({ preventScroll: true });
+  const buttons = [...byId("choices").querySelectorAll("button")];
+  buttons.find((button) => button.dataset.key === key)?.focus({ preventScroll: true });
 }
 
 // On a narrow screen the details cover the lower half, so the graph is brought to the upper.
@@ -63,7 +65,11 @@ function showSelection(vertex) {
   const panel = byId("details"),
     focused = panel.contains(document.activeElement) && document.activeElement;
   actions.preview(null);
-  refill(panel, vertex && details(model, actions, vertex, view.open.has(vertex.step)));
+  const named = vertex?.step?.members.find((node) => node.name === search.value.trim());
+  refill(
+    panel,
+    vertex && details(model, actions, vertex, vertex.node ?? named, view.open.has(vertex.step)),
+  );
   makeRoom(Boolean(vertex));
   [panel.hidden, byId("overview").hidden, panel.scrollTop] = [!vertex, Boolean(vertex), 0];
   // The button that was pressed has been made anew, or is gone.
@@ -91,23 +97,27 @@ function redraw() {
 }
 
 function find() {
-  matches = search.value.trim() ? view.vertices.filter(model.matcher(search.value)) : null;
+  matches = search.value.trim() ? model.search(view.vertices, search.value) : null;
   actions.preview(null);
   countMatches();
 }
 
 function countMatches() {
-  const at = matches?.indexOf(view.selected) ?? -1;
-  refill(
-    byId("found"),
-    matches && (at < 0 ? `${matches.length} found` : `${at + 1} of ${matches.length}`),
-  );
+  const place = matches?.indexOf(view.selected) ?? -1,
+    text = search.value.trim();
+  const has = (report) => report.graph.nodes.some((node) => node.name.includes(text));
+  const elsewhere = matches?.length === 0 && reports.find(has);
+  const count = matches && (place < 0 ? `${matches.length} found` : `${place + 1} of ${matches.length}`);
+  refill(byId("found"), elsewhere ? `Only in the branch for ${elsewhere.when}` : count);
 }
 
+// Typing selects the first match, and the Enter that ends the typing stays there.
 function nextMatch(by) {
   if (!matches?.length) return;
-  const at = matches.indexOf(view.selected);
-  view.select(matches.at(at < 0 ? Math.min(by, 0) : (at + by) % matches.length));
+  const place = matches.indexOf(view.selected),
+    step = justTyped && by > 0 ? 0 : by;
+  justTyped = false;
+  view.select(matches.at(place < 0 ? Math.min(by, 0) : (place + step) % matches.length));
 }
 
 function onKey(event) {
@@ -156,7 +166,8 @@ for (const [id, click] of Object.entries(clicks)) byId(id).addEventListener("cli
 view.frame.addEventListener("dblclick", (event) => actions.toggle(view.vertexAt(event)?.step));
 search.addEventListener("input", () => {
   find();
-  if (matches?.length) view.camera.reveal(matches[0]);
+  justTyped = true;
+  view.select(matches?.[0] ?? null);
 });
 document.addEventListener("keydown", onKey);
 

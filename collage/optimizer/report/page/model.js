@@ -10,22 +10,28 @@ const WEIGHTY = [
   /Pool|Softmax|Norm|Reduce|Resize|Concat/,
   /^/,
 ];
+const weight = (op) => WEIGHTY.findIndex((kind) => kind.test(op));
 
 class Model {
-  // `earlier` are the backends that have their colours already.
-  constructor(report, placement = report.points?.[0].placement, earlier = []) {
-    // A placement's costs are at the first point that it serves, so all else is shown there too.
-    const point = report.points?.find((each) => each.placement === placement);
-    const isFirst = point === report.points?.[0];
-    const placed = isFirst ? report : report.placements[placement];
-    const { speedup, baselines } = isFirst ? report : point;
-    Object.assign(this, { report, placement, point, isFirst, placed, speedup, baselines });
-    this.at = point ? ` at ${sizesOf(point)}` : "";
+  // It shows a call at `point`. `earlier` are the backends that have their colours already.
+  constructor(report, point = report.points?.[0], earlier = []) {
+    // A placement's costs are at the first point that it serves.
+    const priced = report.points?.find((each) => each.placement === point.placement);
+    const isFirst = priced === report.points?.[0];
+    const placed = isFirst ? report : report.placements[point.placement];
+    const { baselines, far_behind = {} } = isFirst ? report : priced;
+    Object.assign(this, { report, point, priced, isFirst, placed, baselines });
+    this.farBehind = new Map(Object.entries(far_behind));
+    this.at = at(priced);
+    this.race = this.raceAt(point);
     this.ms = this.timeAt(point);
     this.values = new Map(Object.entries(report.graph.values));
     this.nodes = new Map(report.graph.nodes.map((node) => [node.name, { ...node }]));
     this.supports = new Map(Object.entries(report.supports));
     this.groups = placed.groups.map((group) => this.indexed(group));
+    // The layer that holds the whole model says nothing of where a group is.
+    const depth = sharedPath([...this.nodes.values()]).length;
+    for (const group of this.groups) group.place = placeOf(group, depth);
     this.conversions = placed.conversions.map((conversion) => ({
       ...conversion,
       backend: CONVERSION,
@@ -49,10 +55,21 @@ class Model {
     this.coloured = distinct([...earlier, ...this.backends]);
   }
 
+  // Whether this is the branch and the size that the page opens with.
+  isOpening(whole) {
+    return this.report === whole && this.point === whole.points?.[0];
+  }
+
+  // A race on the user's calls is at no one size.
+  raceAt(point) {
+    const { points, speedup } = this.report;
+    return point?.speedup ?? (point === points?.[0] && !speedup?.calls ? speedup : null);
+  }
+
   // The milliseconds of a call: those of the race against the engines, if there was one.
   timeAt(point) {
-    const { points, speedup, latency_ms } = this.report;
-    return point === points?.[0] ? (speedup?.ms ?? latency_ms.p50) : (point.speedup?.ms ?? point.ms);
+    const { points, latency_ms } = this.report;
+    return this.raceAt(point)?.ms ?? (point === points?.[0] ? latency_ms.p50 : point.ms);
   }
 
   get reasons() {
@@ -61,16 +78,12 @@ class Model {
 
   indexed(given) {
     const members = given.nodes.map((name) => this.nodes.get(name));
-    const lead = WEIGHTY.map((kind) => members.find((node) => kind.test(node.op))).find(Boolean).op;
+    const [main] = [...members].sort((a, b) => weight(a.op) - weight(b.op));
     // A long group is known by its pattern, if that is a word and not a list of its operators.
     const word = members.length > 3 && !/[_\d]/.test(given.pattern) && given.pattern;
-    const title = word ? `${word}, ${counted(members.length, "node")}` : titleOf(members),
-      path = sharedPath(given.nodes);
-    const scopes = distinct(
-      given.nodes.map((name) => sharedPath([name]).join("")).filter(Boolean),
-    );
-    const place = path.join("") || (scopes.length > 1 ? `${scopes[0]} … ${scopes.at(-1)}` : "");
-    const group = { ...given, members, lead, title, brief: word || lead, path, place };
+    const title = word ? `${word}, ${counted(members.length, "node")}` : titleOf(members);
+    const group = { ...given, members, main, title, brief: word || main.op };
+    group.path = sharedPath(members);
     for (const node of members) node.group = group;
     return group;
   }
@@ -126,6 +139,26 @@ class Model {
     return { vertices, edges: [...edges.values()] };
   }
 
+  // The vertices that match. One that is named just so is first, and then those that end so.
+  search(vertices, query) {
+    const [exact, lower] = [query.trim(), query.trim().toLowerCase()];
+    const rank = ({ kind, step, node, value }) => {
+      const nodes = node ? [node] : (step?.members ?? []);
+      const names = nodes.map((each) => each.name),
+        values = kind === "input" ? [value] : nodes.flatMap((each) => each.outputs);
+      return [
+        names.includes(exact),
+        kind === "output" && value === exact,
+        values.includes(exact),
+        names.some((name) => name.toLowerCase() === lower),
+        names.some((name) => name.toLowerCase().endsWith(lower)),
+        true,
+      ].indexOf(true);
+    };
+    const ranks = new Map(vertices.filter(this.matcher(query)).map((v) => [v, rank(v)]));
+    return [...ranks.keys()].sort((a, b) => ranks.get(a) - ranks.get(b));
+  }
+
   // Every word must be found in a vertex. `backend:`, `op:`, `format:` and `#` ask for an exact match.
   matcher(query) {
     const words = query.toLowerCase().split(/\s+/).filter(Boolean);
@@ -158,18 +191,33 @@ function titleOf(nodes) {
     full = nodes.map(operator).join(" + ");
   if (ops.length <= 3) return full.length <= 22 ? full : ops.join(" + ");
   return [...grouped(ops, (op) => op)]
+    .sort(([a], [b]) => weight(a) - weight(b))
     .map(([op, all]) => (all.length > 1 ? `${all.length} ${op}` : op))
     .join(", ");
 }
 
 // Exporters name a node after the modules that hold it: /encoder/layer.3/attention/MatMul.
-// Gives the deepest layer that holds four fifths of the nodes, since fusion often takes in a stray.
-function sharedPath(names) {
-  let paths = names.map((name) => (name.match(/[/.]*[^/.]+/g) ?? []).slice(0, -1));
+// Some only number each operator, as in p2o.Conv.61.
+function layersOf({ name, op }) {
+  const parts = name.match(/[/.]*[^/.]+/g) ?? [];
+  const numbered = /^\.\d+$/.test(parts.at(-1)) && parts.at(-2)?.replace(/^[/.]+/, "") === op;
+  return parts.slice(0, numbered ? -2 : -1);
+}
+
+// Where a group is, in a model whose nodes all share `depth` layers.
+function placeOf({ path, members, main }, depth) {
+  if (path.length > depth) return path.join("");
+  const scopes = distinct(members.map((node) => layersOf(node).join("")).filter(Boolean));
+  return members.length > 3 && scopes.length > 1 ? `${scopes[0]} … ${scopes.at(-1)}` : main.name;
+}
+
+// The deepest layer that holds four fifths of the nodes, since fusion often takes in a stray.
+function sharedPath(nodes) {
+  let paths = nodes.map(layersOf);
   for (const shared = []; ; shared.push(paths[0][shared.length])) {
     const deeper = paths.filter((path) => path.length > shared.length);
     const layers = [...grouped(deeper, (path) => path[shared.length]).values()];
-    paths = layers.find((own) => own.length >= 0.8 * names.length);
+    paths = layers.find((own) => own.length >= 0.8 * nodes.length);
     if (!paths) return shared;
   }
 }

@@ -1,34 +1,5 @@
 // The whole module: its figures, where the time goes, and how it was found.
 
-function drawHeader(model) {
-  const { environment, max_error, tolerance, budget } = model.report;
-  const threads = environment.target === "cpu" && counted(environment.threads, "thread");
-  const formats = budget
-    ? distinct(model.groups.map((group) => group.precision)).sort()
-    : [environment.precision];
-  refill(
-    byId("machine"),
-    [environment.device, threads, formats.join(", ")].filter(Boolean).join(" · "),
-  );
-  const error = greatest(Object.values(max_error), (value) => value ?? NaN);
-  const figures = [
-    [duration(model.ms), `a call${model.at}`],
-    [counted(model.groups.length, "group"), `of ${counted(model.nodes.size, "node")}`],
-    budget
-      ? [brief(budget.error), `error, ${budget.max_error} allowed`]
-      : [
-          error ? error.toExponential(1) : error === 0 ? "0" : "unknown",
-          tolerance.unchecked
-            ? "error, not closely checked"
-            : `error, ${Number(tolerance.rtol.toPrecision(2)).toExponential()} allowed`,
-        ],
-  ];
-  refill(
-    byId("figures"),
-    figures.map(([figure, name]) => html("div", {}, html("dt", {}, name), html("dd", {}, figure))),
-  );
-}
-
 function drawLegend(model, actions) {
   const entry = ([backend, steps]) =>
     html(
@@ -42,30 +13,40 @@ function drawLegend(model, actions) {
   refill(
     byId("legend"),
     byBackend(model.steps).map(entry),
-    html("span", { class: "note caption" }, "Cost in execution order"),
+    html("span", { class: "note caption" }, `Cost in execution order${model.at}`),
   );
 }
 
-function overview(model, actions) {
+function overview(model, reports, actions) {
+  const { report, groups } = model,
+    [whole] = reports,
+    place = reports.indexOf(report);
+  const race = engineRace(model, whole);
   return [
-    model.speedup && section("Against the engines", engineRace(model)),
+    isGuardBranch(report) &&
+      section(capitalized(GUARD_BRANCH), guardAccount(reports[place - 1], actions)),
+    race && section("Against the engines", race),
+    (report.could_read || report.rewrites?.some((each) => each.matched !== false)) &&
+      section("Rewrites", rewritesAccount(model, reports[place + 1], actions)),
+    report.notes?.length > 0 && section("Notes", distinct(report.notes).map(note)),
     model.point && section("Sizes", sizesAccount(model, actions)),
-    model.report.budget && section("Precision", budgetAccount(model, actions)),
+    report.budget && section("Precision", budgetAccount(model, actions)),
     section("Time by backend", backendTimes(model, actions)),
     section("Groups by cost", dearestSteps(model, actions)),
-    section("Time by layer", layerTree(model, actions, model.groups, 0)),
-    section("Time by operator", operatorTimes(model, actions)),
-    section("Each backend alone, inside Collage", baselineRace(model)),
-    section("Search", searchCourse(model.report)),
-    model.report.notes?.length > 0 && section("Notes", model.report.notes.map(note)),
-    model.report.rejected.length > 0 && section("Refusals", allRefusals(model, actions)),
+    groups.length > 1 && [
+      section("Time by layer", layerTree(model, actions, groups, 0)),
+      section("Time by operator", operatorTimes(model, actions)),
+    ],
+    section("Each backend alone, inside Collage", baselineRace(model, race)),
+    section("Search", searchCourse(report, whole)),
+    report.rejected.length > 0 && section("Refusals", allRefusals(model, actions)),
     section("Environment", environmentFacts(model.report)),
     section("Keys", facts(KEYS)),
   ];
 }
 
 const KEYS = [
-  ["/", "Search. Enter goes to the next match. backend:NAME, op:NAME, format:NAME and #ID are exact."],
+  ["/", "Search. Enter goes through the matches. backend:NAME, op:NAME, format:NAME and #ID are exact."],
   ["Arrows", "Move through the graph. With Shift, pan."],
   ["N, P", "The next and the previous step, in execution order."],
   ["Enter", "Show a group's nodes, or fold them. A double click does too."],
@@ -93,7 +74,8 @@ const backendQuery = (backend) => `backend:${backend.split(" ").pop()}`;
 
 function backendTimes(model, actions) {
   const rows = byBackend(model.steps),
-    handover = model.placed.predicted_ms - model.total;
+    handover = model.placed.predicted_ms - model.total,
+    call = model.timeAt(model.priced);
   const besides = handover > 1e-6 ? `, and ${duration(handover)} for entering engines` : "";
   return [
     rows.map(([backend, steps]) =>
@@ -101,7 +83,7 @@ function backendTimes(model, actions) {
     ),
     note(
       `Each step timed by itself${model.at}: ${duration(model.total)} in all${besides}. ` +
-        `A whole call takes ${duration(model.ms)}.${gap(model.total + (handover || 0), model.ms)}`,
+        `A whole call takes ${duration(call)}.${gap(model.total + (handover || 0), call)}`,
     ),
     model.backends.filter((name) => OWN.has(name)).map((name) => note(`${name} is ${OWN.get(name)}.`)),
   ];
@@ -127,7 +109,7 @@ function dearestSteps(model, actions) {
   return abridged(steps, 6, (step) => {
     const isGroup = step.backend !== CONVERSION,
       label = isGroup ? `#${step.id} ${step.title}` : step.title;
-    const where = isGroup ? step.place || step.nodes[0] : step.value;
+    const where = isGroup ? step.main.name : step.value;
     return html(
       "button",
       { class: "row", title: label, onclick: () => actions.select(step), ...marking(actions, [step]) },
@@ -138,70 +120,24 @@ function dearestSteps(model, actions) {
 }
 
 function operatorTimes(model, actions) {
-  const rows = [...grouped(model.groups, (group) => group.lead)].sort(
+  const isRegion = ({ backend, members }) =>
+    members.length > 1 && model.reasons.reach.get(backend)?.engine;
+  const [regions, groups] = [model.groups.filter(isRegion), model.groups.filter((g) => !isRegion(g))];
+  const rows = [...grouped(groups, (group) => group.main.op)].sort(
     (a, b) => costOf(b[1]) - costOf(a[1]),
   );
+  const besides = ` Engines' regions, which are timed whole, take ${duration(costOf(regions))} more.`;
   return [
-    abridged(rows, 6, ([op, groups]) =>
-      searchRow(model, actions, op, groups, costOf(rows[0][1]), `op:${op}`),
+    abridged(rows, 6, ([op, own]) =>
+      searchRow(model, actions, op, own, costOf(rows[0][1]), `op:${op}`),
     ),
-    note("A group counts under its main operator."),
+    note(`A group counts under its main operator.${regions.length ? besides : ""}`),
   ];
 }
 
-// Groups under their layers, from `depth` parts on.
-function layerTree(model, actions, groups, depth) {
-  const branches = [...grouped(groups, (group) => group.path[depth] ?? group).values()];
-  const longest = greatest(branches, costOf),
-    [first] = groups;
-  if (branches.length === 1 && groups.length > 1)
-    return layerTree(model, actions, groups, depth + 1);
-  const label = (text) => html("bdi", {}, text.replace(/^[/.]+/, ""));
-  return abridged(first ? branches : [], 16, (own) => {
-    const { path, place, nodes, title } = own[0];
-    if (own.length === 1) {
-      const name =
-        (path.length > depth || !path.length) && place
-          ? place
-          : path.length || nodes.length > 1
-            ? title
-            : nodes[0];
-      const settings = {
-        class: "row leaf",
-        title: nodes[0],
-        onclick: () => actions.select(own[0]),
-        ...marking(actions, own),
-      };
-      return html("button", settings, costCells(model, label(name), own, longest));
-    }
-    let end = depth + 1;
-    while (end < path.length && own.every((group) => group.path[end] === path[end])) end++;
-    // A part that goes on as "layer.3" belongs with its number, not with the layer above.
-    if (end > depth + 1 && own.some((group) => group.path[end]?.startsWith("."))) end--;
-    const name = path.slice(0, end).join("");
-    const summary = html(
-      "summary",
-      {
-        class: "row",
-        title: name,
-        onclick: () => actions.selectLayer(own, summary),
-        ...marking(actions, own),
-      },
-      costCells(model, label(name), own, longest),
-    );
-    // A branch with nearly all of the time says nothing until it is open.
-    const branch = html("details", { open: !depth && costOf(own) > 0.8 * model.total }, summary);
-    const grow = () =>
-      branch.open &&
-      branch.children.length < 2 &&
-      branch.append(layerTree(model, actions, own, end));
-    branch.addEventListener("toggle", grow);
-    grow();
-    return branch;
-  });
-}
-
-function searchCourse({ search = {}, measured, cached, optimize_seconds, exact, points }) {
+function searchCourse({ search = {}, exact, points }, whole) {
+  const { measured, cached, optimize_seconds } = whole,
+    all = whole.branches?.length ? ", for all branches" : "";
   const generations = search.generations ?? [],
     gain = generations.at(-1)?.gain ?? 1;
   const round = search.level === "evolution" ? "generation" : "round";
@@ -214,24 +150,21 @@ function searchCourse({ search = {}, measured, cached, optimize_seconds, exact, 
     generations.length > 0 && search.winner_ms && searchCurve(search),
     facts([
       ["Shown for", points && sizesOf(points[0])],
-      ["Candidates", `${measured} measured, ${cached} from the cache`],
+      ["Candidates", `${measured} measured, ${cached} from the cache${all}`],
       [
         "By parts",
         exact ? "the exact optimum" : "the best states only, since the graph is very wide",
       ],
       ["As a whole", generations.length ? `${tried}: ${outcome}` : "not refined"],
       ["Stopped", search.stopped],
-      ["Took", optimize_seconds && `${Math.round(optimize_seconds)} s`],
+      ["Took", optimize_seconds && `${Math.round(optimize_seconds)} s${all}`],
     ]),
   ];
 }
 
 function allRefusals(model, actions) {
-  const kinds = [
-    ...grouped(model.report.rejected, (row) => `${row.backend} ${row.reason}`).values(),
-  ];
   return abridged(
-    kinds.sort((a, b) => b.length - a.length),
+    refusalKinds(model.report.rejected),
     5,
     (rows) => {
       const names = distinct(rows.flatMap((row) => row.nodes));
@@ -251,16 +184,23 @@ function allRefusals(model, actions) {
   );
 }
 
-function refusal(model, { backend, reason }, remark) {
+// Rows with one backend and reason go together. A failure is rarer than a refusal, and tells more.
+const refusalKinds = (rows) =>
+  [...grouped(rows, (row) => `${row.backend} ${row.reason}`).values()].sort(
+    (a, b) => hasFailed(b[0]) - hasFailed(a[0]) || b.length - a.length,
+  );
+
+function refusal(model, row, remark) {
   return [
     html(
       "span",
       { class: "head" },
-      swatch(model, backend),
-      html("b", {}, backend),
+      swatch(model, row.backend),
+      html("b", {}, row.backend),
+      hasFailed(row) && html("span", { class: "loss" }, "failed"),
       html("span", { class: "note" }, remark),
     ),
-    html("span", {}, reason),
+    html("span", {}, row.reason),
   ];
 }
 

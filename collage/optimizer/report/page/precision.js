@@ -8,32 +8,83 @@ function brief(error) {
 const narrowFormat = (step) => step?.precision !== "fp32" && step?.precision;
 
 function budgetAccount(model, actions) {
-  const { curve, held_out, error, max_error, metric, metric_name } = model.report.budget;
-  const rows = [...grouped(model.groups, (group) => group.precision)].sort(
+  const { held_out, error, max_error, metric, metric_name, curve } = model.report.budget;
+  const rows = [...grouped(model.steps, (step) => step.precision ?? CONVERSION)].sort(
     (a, b) => costOf(b[1]) - costOf(a[1]),
   );
+  const query = (format) => (format === CONVERSION ? backendQuery(format) : `format:${format}`);
   const measure = metric ? `By ${metric_name ?? "your metric"}, the error` : "The relative L2 error";
+  const narrow = model.groups.filter((group) => "rounding" in group);
   return [
-    rows.map(([format, groups]) =>
-      searchRow(model, actions, format, groups, costOf(rows[0][1]), `format:${format}`),
-    ),
-    note(
+    html(
+      "p",
+      {},
       `${measure} is ${brief(error)} on ${counted(held_out, "held-out call")}, ` +
-        `and ${max_error} is allowed.`,
+        `and ${max_error} is allowed. ${looserBudget(model.report)}`,
     ),
-    curve.length > 1 && [
-      errorCurve(curve),
-      facts(
-        curve.map((point) => [
-          point.least_budget ? `--max-error ${brief(point.least_budget)}` : "No budget",
-          `${duration(point.ms)}${point.chosen ? ", this module" : ""}`,
-        ]),
-      ),
-      note(
-        "A solid point's error was measured, and a hollow one's is estimated. Times are from the " +
-          "groups' costs. Each budget leaves a margin for unseen calls.",
-      ),
-    ],
+    rows.map(([format, steps]) =>
+      searchRow(model, actions, format, steps, costOf(rows[0][1]), query(format)),
+    ),
+    narrow.length > 0 && narrowLayers(narrow, actions),
+    curve.length > 1 && otherBudgets(model),
+  ];
+}
+
+function looserBudget({ budget: { curve, max_error }, reasons }) {
+  const chosen = curve.find((point) => point.chosen);
+  const looser = curve.filter((point) => point.least_budget > max_error && point.ms < chosen.ms);
+  if (reasons?.replayed) return "Other budgets were not tried, since --placement was given.";
+  if (!looser.length) return "A looser budget would gain nothing: no faster placement was found.";
+  const gains = distinct([looser[0], looser.at(-1)]).map(
+    ({ least_budget, ms }) => `about ${(chosen.ms / ms).toFixed(2)} times as fast with --max-error ${least_budget}`,
+  );
+  return `It would be ${gains.join(", and ")}. No looser budget would gain more.`;
+}
+
+function narrowLayers(groups, actions) {
+  const row = (group) =>
+    html(
+      "button",
+      {
+        class: "row narrow",
+        title: group.main.name,
+        onclick: () => actions.select(group),
+        ...marking(actions, [group]),
+      },
+      html("span", { class: "label" }, layerLabel(group.main.name)),
+      html("span", { class: "value note" }, group.precision),
+      html("span", { class: "value" }, "error" in group && brief(group.error)),
+    );
+  return [
+    html("h4", {}, "Narrow layers, by the error that each adds alone"),
+    abridged([...groups].sort((a, b) => b.error - a.error), 5, row),
+  ];
+}
+
+// The report's curve is on the scale of a whole call. Here it is on that of the steps above it.
+function otherBudgets({ report, isFirst }) {
+  const { budget, groups, conversions, points } = report;
+  const own = costOf([...groups, ...conversions]),
+    scale = own / budget.curve.find((point) => point.chosen).ms;
+  const curve = budget.curve.map((point) => ({ ...point, ms: point.ms * scale }));
+  const slowest = greatest(curve, (point) => point.ms);
+  const row = ({ chosen, least_budget, ms }) => {
+    const label = chosen ? "This module" : least_budget ? `--max-error ${least_budget}` : "No budget";
+    return html(
+      "div",
+      { class: `row budget${chosen ? " chosen" : ""}` },
+      barCells(label, [[chosen ? INK : FAINT, ms / slowest]], duration(ms), times(own / ms)),
+    );
+  };
+  return [
+    html("h4", {}, `Other budgets${isFirst ? "" : at(points[0])}`),
+    errorCurve(curve),
+    curve.map(row),
+    note(
+      "Times are sums of the steps' costs, and × is speed against this module. A solid point's " +
+        "error was measured, and a hollow one's is estimated. Each budget leaves a margin for " +
+        "unseen calls.",
+    ),
   ];
 }
 

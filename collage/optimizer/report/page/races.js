@@ -1,6 +1,5 @@
 // Whole models, timed in turns. Each table is one race, and "×" is always speed: more is faster.
 
-const INK = { "--colour": "var(--ink)" };
 const ENGINES = new Map(Object.entries(JSON.parse(byId("verdict").dataset.engines)));
 const called = (backend) => ENGINES.get(backend) ?? backend;
 
@@ -18,8 +17,31 @@ function raceRows(rows) {
   );
 }
 
-function engineRace(model) {
-  const { median, over, ms, engines, left_out = {} } = model.speedup;
+const standing = ({ median, over, outcome }) =>
+  html(
+    "span",
+    { class: outcome === "loss" ? "loss" : "note" },
+    `${times(median)} the speed of ${called(over)}${outcome === "win" ? "" : `, a ${outcome}`}`,
+  );
+
+// The race for what is shown, or else the one on all of the user's calls.
+function engineRace(model, whole) {
+  const race = model.race ?? (whole.speedup?.calls && whole.speedup);
+  if (!race) return null;
+  const { median, over, ms, engines, calls, parts = [], left_out = {} } = race;
+  const subject = calls ? `The mean of all your ${counted(calls, "call")}` : `One race${at(model.point)}`;
+  const part = (own) =>
+    html(
+      "div",
+      { class: `card point${isOfBranch(own, model.report) ? " chosen" : ""}` },
+      html(
+        "span",
+        { class: "head" },
+        html("span", {}, `${percent(own.calls / calls)} with ${own.when}`),
+        html("span", { class: "value" }, duration(own.ms)),
+      ),
+      standing(own),
+    );
   const fastest = new Map(Object.entries(engines)).get(over);
   return [
     raceRows([
@@ -32,31 +54,37 @@ function engineRace(model) {
       ]),
     ]),
     note(
-      `One race${model.at}: the saved module, and each engine called directly on the original ` +
-        `model. × is speed against ${called(over)}, so more is faster.`,
+      `${subject}: the saved module, and each engine called directly on the original ` +
+        `model${whole.budget ? ", in fp32" : ""}. × is speed against ${called(over)}, so more is faster.`,
     ),
     Object.entries(left_out).map(([name, why]) =>
       note(`${called(name)} was left out: ${sentence(why)}`),
     ),
+    parts.length > 0 && [html("h4", {}, "Your calls"), parts.map(part)],
   ];
 }
 
-function baselineRace(model) {
+function baselineRace(model, raced) {
   const rows = Object.entries(model.baselines),
     own = model.isFirst && model.report.search?.winner_ms;
-  const behind = Object.entries((model.isFirst && model.report.far_behind) || {});
-  if (!rows.length && !behind.length)
-    return note("None was timed. A placement that is pinned or replayed has no baselines.");
+  const behind = [...model.farBehind],
+    { replayed, pins = {} } = model.report.reasons ?? {};
+  if (!rows.length && !behind.length) {
+    const flag = replayed ? "--placement" : Object.keys(pins).length > 0 && "--pin";
+    return note(flag ? `None was timed, since ${flag} was given.` : "None was timed.");
+  }
   return [
-    raceRows([
-      ...(own ? [[html("b", {}, "Best placement"), INK, own, 1]] : []),
-      ...rows.map(([name, ms]) => [name, model.paint(name), ms, own ? own / ms : undefined]),
-    ]),
-    note(
-      `A race during the search${model.at}: the whole model on one backend, run by Collage. ` +
-        (model.speedup ? "It was at another time than the race above, so do not mix the two. " : "") +
-        (own ? "× is speed against the best placement." : ""),
-    ),
+    rows.length > 0 && [
+      raceRows([
+        ...(own ? [[html("b", {}, "Best placement"), INK, own, 1]] : []),
+        ...rows.map(([name, ms]) => [name, model.paint(name), ms, own ? own / ms : undefined]),
+      ]),
+      note(
+        `A race during the search${model.at}: the whole model on one backend, run by Collage. ` +
+          (raced ? "It was at another time than the race above, so do not mix the two. " : "") +
+          (own ? "× is speed against the best placement." : ""),
+      ),
+    ],
     behind.length > 0 &&
       note(
         "Too slow to race, by the sum of their costs: " +

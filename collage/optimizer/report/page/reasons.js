@@ -14,7 +14,7 @@ class Reasons {
     // A report from before `reasons` has only the candidates that start where a group does.
     const { pins = {}, unimported = {}, backends = {} } = report.reasons ?? {};
     this.model = model;
-    this.covers = new Map();
+    this.inRuns = inRuns;
     this.pins = new Map(Object.entries(pins));
     this.unimported = new Map(Object.entries(unimported));
     this.reach = new Map(
@@ -36,18 +36,33 @@ class Reasons {
     ]);
   }
 
-  // One answer for each set of these nodes that has the same one. All are in one group.
+  // The most telling first: failures anywhere in the group, then its total, then the asked nodes'.
   answers(backend, asked) {
-    const found = asked.map((node) => ({ node, ...this.cause(backend, node) }));
-    return [...grouped(found, (each) => each.key).values()].map((same) => {
+    const [{ group }] = asked,
+      total = group.totals?.find((each) => each.backend === backend);
+    const causes = (nodes) => nodes.map((node) => ({ node, ...this.cause(backend, node) }));
+    const own = causes(asked),
+      failedOn = own.some(({ row }) => row && hasFailed(row));
+    const others = group.members.length > asked.length && !failedOn ? causes(group.members) : [];
+    // The total stands for the times of the group's parts.
+    const kept = own.filter(({ rival }) => !(total && rival && asked.length > 1));
+    const answers = [
+      ...this.gathered(others.filter(({ row }) => row && hasFailed(row)), "another node of this group"),
+      ...this.gathered(kept),
+    ];
+    if (total) answers.push({ text: this.total(total, group), nodes: asked, rows: [], rank: TOTAL });
+    return answers.sort((a, b) => a.rank - b.rank);
+  }
+
+  // One answer for each set of nodes that has the same one.
+  gathered(causes, subject) {
+    return [...grouped(causes, (each) => each.key).values()].map((same) => {
       const own = same.map((each) => each.node),
         rows = distinct(same.map((each) => each.row).filter(Boolean));
       const nodes = rows.length ? distinct(rows.flatMap((row) => row.nodes)) : own;
-      return {
-        text: same[0].words(own.length > 1 ? "these nodes" : "this node", own, nodes),
-        nodes,
-        rows,
-      };
+      const them = subject ?? (own.length > 1 ? "these nodes" : "this node");
+      const rank = rows.some(hasFailed) ? FAILURE : same[0].rival ? TIME : OBSTACLE;
+      return { text: same[0].words(them, own, subject ? own : nodes), nodes, rows, rank };
     });
   }
 
@@ -61,22 +76,20 @@ class Reasons {
     const [rival] = its(this.timed).sort(
       (a, b) => a.held - b.held || b.nodes.length - a.nodes.length || a.cost_ms - b.cost_ms,
     );
-    // A part of a group says little beside the whole of it.
-    const shown = rival && rival.held > rival.nodes.length ? (this.pieced(backend, node.group) ?? rival) : rival;
-    if (shown) return { key: shown, words: (them, own) => this.comparison(shown, them, own) };
+    if (rival) return { key: rival, rival, words: (them, own) => this.comparison(rival, them, own) };
     const rows = its(this.rejected).sort((a, b) => a.nodes.length - b.nodes.length);
     const able = reach
       ? reach.able.has(node)
       : this.model.supports.get(node.name)?.includes(backend);
-    const row = rows.find((row) => "variant" in row) ?? (!able && rows[0]);
+    const row = rows.find(hasFailed) ?? (!able && rows[0]);
     if (row) {
-      const verb = "variant" in row ? "failed on" : "refused";
+      const verb = hasFailed(row) ? "failed on" : "refused";
       const words = (them, own, all) =>
         `${verb} ${all.length > own.length ? "a group that includes " : ""}${them}: ` +
         sentence(row.reason);
       return { row, ...plain(words) };
     }
-    if (able) return plain((them) => `can run ${them}, but ${this.untimed(reach, pin)}`);
+    if (able) return plain((them) => `can run ${them}, but ${this.untimed(backend, pin)}`);
     if (!reach) return plain((them) => `cannot run ${them} alone.`);
     if (reach.engine) return plain((them) => `offers no way to run ${them}.`);
     const fault = this.unimported.get(node.name);
@@ -87,81 +100,98 @@ class Reasons {
     });
   }
 
-  // Some of a backend's candidates that together replace this group, and few others, exactly.
-  pieced(backend, group) {
-    const key = `${group.id} ${backend}`;
-    if (!this.covers.has(key)) this.covers.set(key, this.cover(backend, group));
-    return this.covers.get(key);
-  }
-
-  cover(backend, group) {
-    const wanted = new Set(group.members),
-      taken = new Set(),
-      parts = [];
-    const beyond = (part) => part.nodes.filter((node) => !wanted.has(node)).length;
-    for (const node of wanted) {
-      if (taken.has(node)) continue;
-      const [part] = (this.timed.get(node) ?? [])
-        .filter((each) => each.backend === backend && !each.nodes.some((n) => taken.has(n)))
-        .sort(
-          (a, b) =>
-            beyond(a) - beyond(b) || b.nodes.length - a.nodes.length || a.cost_ms - b.cost_ms,
-        );
-      if (!part) return null;
-      parts.push(part);
-      for (const own of part.nodes) taken.add(own);
-      for (const other of part.groups) for (const own of other.members) wanted.add(own);
-      if (wanted.size > group.members.length + MOST_NEIGHBOURS) return null;
-    }
-    const rounds = parts.some((part) => "rounding" in part) && { rounding: "" };
-    const cost_ms = costOf(parts);
-    return beside({ backend, nodes: [...wanted], cost_ms, parts: parts.length, ...rounds });
-  }
-
-  untimed(reach, pin) {
+  untimed(backend, pin) {
+    const { report, placed, farBehind } = this.model,
+      reach = this.reach.get(backend);
     if (!reach) return "this report is from an earlier version, and has no time for that.";
     if (pin) return `--pin asked for ${pin}.`;
     if (!reach.competes) return ONLY_IN_GAPS;
-    if (Object.keys(this.model.baselines).length) return "was not timed here.";
-    return "was not timed here: a run with --placement or --pin times only what those leave open.";
+    if (report.reasons.replayed) return "was not timed here, since --placement was given.";
+    const why = [
+      farBehind.has(backend) && "Its costs on the rest of the model put it far behind.",
+      placed.shortlisted &&
+        "In a model this large, only the candidates that are expected to gain are timed. " +
+          "--search evolution times them all.",
+    ];
+    return ["was not timed here.", ...why.filter(Boolean)].join(" ");
+  }
+
+  // What a backend takes for a whole group, in several candidates.
+  total(given, group) {
+    const rival = beside({ ...given, nodes: this.inRuns(given.nodes) }),
+      { nodes, held, groups, parts, helpers, cost_ms } = rival;
+    const what =
+      held > nodes.length
+        ? `${nodes.length} of the ${held} nodes of ${groups.length > 1 ? "this group and its neighbours" : "this group"}`
+        : groups.length > 1
+          ? `this group and ${counted(groups.length - 1, "neighbour")}`
+          : `all ${group.members.length} nodes of this group`;
+    const helped = Object.entries(helpers).map(([name, count]) => `${called(name)} on ${counted(count, "node")}`);
+    return (
+      `was timed on ${what}, in ${parts} parts${helped.length ? `, with ${listed(helped, 3)}` : ""}: ` +
+      `${duration(cost_ms)} in all${this.against(rival)}`
+    );
   }
 
   comparison(rival, them, own) {
-    const { backend, nodes, groups, held, cost_ms, parts = 1 } = rival,
-      chosen = costOf(groups);
-    const reach = this.reach.get(backend),
-      several = groups.length > 1;
+    const { backend, nodes, held, cost_ms } = rival;
     const what =
       nodes.length === own.length
         ? them
         : nodes.length === this.model.nodes.size
           ? "the whole model"
-          : parts > 1
-            ? `${nodes.length} nodes that include ${them}`
-            : `${article(nodes.length)} ${nodes.length}-node ${reach?.engine ? "region" : "group"} that includes ${them}`;
-    const took = parts > 1 ? `, as ${parts} groups: ${duration(cost_ms)} in all` : `: ${duration(cost_ms)}`;
-    const against =
-      `was timed on ${what}${took}, against ${duration(chosen)} ` +
-      `for the chosen group${several ? "s" : ""}`;
+          : `${article(nodes.length)} ${nodes.length}-node ${this.reach.get(backend)?.engine ? "region" : "group"} that includes ${them}`;
+    // Where there is a total, that is what compares with the group.
+    const summed = held > nodes.length && own[0].group.totals?.some((each) => each.backend === backend);
+    return `was timed on ${what}: ${duration(cost_ms)}${summed ? "." : this.against(rival)}`;
+  }
+
+  against(rival) {
+    const { nodes, groups, held, cost_ms } = rival,
+      several = groups.length > 1;
+    const against = `, against ${duration(costOf(groups))} for the chosen group${several ? "s" : ""}`;
     if (held > nodes.length)
       return `${against}, which also run${several ? "" : "s"} ${counted(held - nodes.length, "other node")}.`;
-    if (cost_ms >= chosen) return `${against}.`;
-    if ("rounding" in rival) return `${against}. It rounds, and the choice also counts its error.`;
-    if (reach && !reach.competes) return `${against}. It ${ONLY_IN_GAPS}`;
-    return `${against}. ${alsoCounted(this.model)}`;
+    return cost_ms < costOf(groups) ? `${against}. ${this.whyLost(rival)}` : `${against}.`;
+  }
+
+  // Of a rival that costs less than the groups that it would replace.
+  whyLost({ backend, lost }) {
+    if (!lost) return "This report is from an earlier version, and does not say why it lost.";
+    const { cause, ms, chosen, error, share } = lost;
+    const saving = `It would save ${percent(share)} of the time`;
+    return {
+      replayed: () => "It was not considered, since --placement was given.",
+      barred: () =>
+        this.reach.get(backend).competes ? "A --pin rules it out." : `It ${ONLY_IN_GAPS}`,
+      copies: () => "It would copy a stream's cache on every call, which costs more with each token.",
+      unfit: () => "It does not fit between the groups around it, in their layouts and their order.",
+      overheads: () =>
+        `With the layout conversions${this.reach.get(backend).engine ? " and the handover" : ""} ` +
+        `that it needs here, the model would take ${duration(ms)} longer.`,
+      error: () =>
+        error === null
+          ? "It rounds, and gains too little to be worth any of the budget."
+          : `It would add an error of ${brief(error)}, against ${chosen ? brief(chosen) : "none"}, ` +
+            "and the budget went to the layers where it saves the most.",
+      race: () =>
+        ms >= chosen
+          ? `A whole module with it lost a race: ${duration(ms)}, against ${duration(chosen)}.`
+          : `A whole module with it took ${duration(ms)}, against ${duration(chosen)}: too small a ` +
+            "gain to be worth another placement, library or rounding.",
+      sizes: () => `${saving} at this size, but this placement was chosen at another, and serves both.`,
+      unraced: () =>
+        `${saving}, ${share < 0.01 ? "which is too little for a race to confirm" : "but the search ended before a race confirmed that"}.`,
+    }[cause]();
   }
 }
 
-const MOST_NEIGHBOURS = 48; // nodes outside a group that a comparison with it may take in
+const [FAILURE, TOTAL, OBSTACLE, TIME] = [0, 1, 2, 3]; // the order of a backend's answers
+const hasFailed = (row) => "variant" in row; // a refused match has none
 const ONLY_IN_GAPS =
   "is only used where another backend cannot be. Name it in --backends to let it compete.";
 
-const alsoCounted = (model) =>
-  "The choice also counts layout conversions, entering an engine, and the timing of whole " +
-  `modules${model.report.points?.length > 1 ? " at every measured size" : ""}.`;
-
 const article = (count) => (/^(8|(11|18)(\d{3})*$)/.test(count) ? "an" : "a");
-const sentence = (text) => (/[.?!]$/.test(text) ? text : `${text}.`);
 
 // A candidate with the chosen groups that it overlaps, and how many nodes those hold.
 function beside(candidate) {

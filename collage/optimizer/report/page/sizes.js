@@ -4,9 +4,12 @@ const sizesOf = (point) =>
   Object.entries(point.sizes)
     .map(([name, size]) => `${name}=${size}`)
     .join(", ");
+const at = (point) => (point ? ` at ${sizesOf(point)}` : "");
+const byWork = (points = []) => [...points].sort((a, b) => a.work - b.work);
 
 function choices(model, reports, actions) {
-  const { report, placement } = model;
+  const { report, point } = model,
+    points = byWork(report.points);
   const set = (name, labels, chosen, choose) =>
     labels.length > 1 &&
     html(
@@ -16,12 +19,11 @@ function choices(model, reports, actions) {
       labels.map((label, i) =>
         html(
           "button",
-          { "aria-pressed": String(i === chosen), "data-key": name + i, onclick: () => choose(i) },
+          { "aria-pressed": String(i === chosen), "data-key": `${name} ${i}`, onclick: () => choose(i) },
           label,
         ),
       ),
     );
-  const priced = (i) => sizesOf(report.points.find((point) => point.placement === i));
   return [
     set(
       "Branch",
@@ -30,10 +32,10 @@ function choices(model, reports, actions) {
       (i) => actions.show(reports[i]),
     ),
     set(
-      "Placement",
-      (report.placements ?? []).map((_, i) => `${i}: at ${priced(i)}`),
-      placement,
-      (i) => actions.show(report, i),
+      Object.keys(point?.sizes ?? {}).join(", "),
+      points.map((each) => Object.values(each.sizes).join(", ")),
+      points.indexOf(point),
+      (i) => actions.show(report, points[i]),
     ),
   ];
 }
@@ -48,15 +50,11 @@ function sizesAccount(model, actions) {
     return [name, step > 1 ? `${ends}, in steps of ${step}` : ends];
   };
   const row = (point) => {
-    const { speedup, placement } = point;
+    const race = model.raceAt(point);
     const settings = {
       class: `card point${point === model.point ? " chosen" : ""}`,
-      onclick: () => actions.show(report, placement),
+      onclick: () => actions.show(report, point),
     };
-    const about = [
-      `Placement ${placement}`,
-      speedup && `${times(speedup.median)} the speed of ${called(speedup.over)}`,
-    ];
     return html(
       "button",
       settings,
@@ -66,15 +64,20 @@ function sizesAccount(model, actions) {
         html("span", {}, sizesOf(point)),
         html("span", { class: "value" }, duration(model.timeAt(point))),
       ),
-      html("span", { class: "note" }, about.filter(Boolean).join(" · ")),
+      race && standing(race),
+      placements.length > 1 && html("span", { class: "note" }, `Placement ${point.placement}`),
     );
   };
+  const found = Object.entries(report.graph.found ?? {});
   return [
-    facts(Object.entries(ranges).map(range)),
+    facts([
+      ...Object.entries(ranges).map(range),
+      ...found.map(([name, node]) => [name, `found on each call, by ${node}`]),
+    ]),
     html("h4", {}, "A call at each size that was measured"),
-    [...points].sort((a, b) => a.work - b.work).map(row),
+    byWork(points).map(row),
     note(placements.length > 1 ? division(report) : "One placement serves all sizes."),
-    note(`The graph and the costs on this page are${model.at}.`),
+    note(`This placement's steps were timed${model.at}.`),
   ];
 }
 
@@ -88,13 +91,13 @@ function division({ ranges, steps, placements, work }) {
     const from = said((least) => `from ${least.toLocaleString("en")}`);
     return `Calls are divided by their amount of arithmetic, ${work}. ${from}`;
   }
-  const at = (size) => sum(terms, (term) => term.reduce((p, f) => p * (f === name ? size : f), 1));
+  const workAt = (size) => sum(terms, (term) => term.reduce((p, f) => p * (f === name ? size : f), 1));
   const step = Object.values(steps ?? {})[0] ?? 1;
   return said((least) => {
     let [first, last] = [0, Math.floor((high - low) / step)];
     while (first < last) {
       const middle = Math.floor((first + last) / 2);
-      if (at(low + middle * step) < least) first = middle + 1;
+      if (workAt(low + middle * step) < least) first = middle + 1;
       else last = middle;
     }
     return `from ${name}=${low + first * step}`;

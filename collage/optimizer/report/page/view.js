@@ -123,7 +123,7 @@ class View {
       const where = [narrowFormat(step), step.backend].filter(Boolean).join(" · ");
       parts = [
         title(step.title),
-        text("small", 31, step.place || step.nodes[0], "11px", room, true),
+        text("small", 31, step.place, "11px", room, true),
         text("small", 45, where, "11px", room - 54),
         svg("text", { class: "small cost", x: width - 9, y: 45 }, cost),
         svg("rect", {
