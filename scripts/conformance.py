@@ -1,4 +1,4 @@
-"""Run ONNX's node conformance cases through Collage, with each node on TVM wherever it can be.
+"""Run ONNX's node conformance cases through Collage, with each node on its kernels if it can be.
 
     python scripts/conformance.py logs/conformance.jsonl [--seconds 300] [--only GLOB] [--again]
 
@@ -32,15 +32,17 @@ from collage.runtime.externals import onnxruntime as engine
 from collage.workers.scratch import keeping_worker
 
 VERDICTS = {
-    "kernels": "pass on TVM's kernels, with no engine",
+    "kernels": "pass on Collage's kernels, with no engine",
     "folded": "pass with no kernel, since the result is a constant",
-    "engine": "pass, with a node that TVM does not import on ONNX Runtime",
-    "caught": "pass, after the check rejected a TVM kernel",
+    "engine": "pass, with a node that has no kernel on ONNX Runtime",
+    "caught": "pass, after the check rejected a kernel",
     "failed": "fail",
 }
 SKIPPED = "skipped"
 _FAULTS = ["failed", "caught"]
 _TVM = Untuned()  # one for all cases, since it remembers which nodes it has kernels for
+_TILED = "tvm-tiled"
+_OWN = (_TVM.name, _TILED)
 
 
 def families() -> list[str]:
@@ -95,11 +97,12 @@ def _passes(case: TestCase, optimize: bool, run: Any) -> bool:
 
 
 def _run_on_collage(case: TestCase, options: dict[str, Any]) -> tuple[str, str]:
-    options = {"backends": [_TVM, "onnxruntime"], "threads": 1, "search": "op", **options}
+    options = {"backends": [_TVM, _TILED, "onnxruntime"], "threads": 1, "search": "op", **options}
     verdict = ("failed", "it has no data")
     for inputs, wanted in _calls(case):
         listing = onnx_backend.prepare(case.model, **options).dry_run(inputs)
-        pins = {node: _TVM.name for node, able in listing["supports"].items() if _TVM.name in able}
+        supports = listing["supports"].items()
+        pins = {node: name for name in _OWN[::-1] for node, able in supports if name in able}
         prepared = onnx_backend.prepare(case.model, pin=pins, **options)
         try:
             verdict = _verdict(prepared.module(inputs).report)
@@ -112,10 +115,10 @@ def _run_on_collage(case: TestCase, options: dict[str, Any]) -> tuple[str, str]:
 
 def _verdict(report: dict[str, Any]) -> tuple[str, str]:
     # A candidate that was built has a variant. One that was only refused has none.
-    own = [row for row in report["rejected"] if row["backend"] == _TVM.name]
+    own = [row for row in report["rejected"] if row["backend"] in _OWN]
     if built := [row for row in own if "variant" in row]:
         return "caught", f"{built[0]['pattern']}: {built[0]['reason']}"
-    if any(group["backend"] != _TVM.name for group in report["groups"]):
+    if any(group["backend"] not in _OWN for group in report["groups"]):
         return "engine", "; ".join(dict.fromkeys(f"{r['pattern']}: {r['reason']}" for r in own))
     return "kernels" if report["groups"] else "folded", ""
 

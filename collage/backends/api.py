@@ -15,6 +15,7 @@ from collage.cache import fingerprint as fingerprint
 from collage.graph.graph import Expr, Graph, Node, dtype_of, shape_of
 from collage.graph.group import Group
 from collage.graph.layout import PLAIN
+from collage.graph.sizes import Size
 from collage.runtime.packing import Weight
 from collage.settings.options import Options
 from collage.targets.base import Target
@@ -224,6 +225,8 @@ class TirKernel:
 
     It takes the other symbols and the arguments. The kernel then takes that symbol as well.
     """
+    notes: Size = 0
+    """How many int64 `count` leaves for the kernel. If any, both take them after the arguments."""
 
 
 @dataclass(frozen=True)

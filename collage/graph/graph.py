@@ -1,7 +1,7 @@
 """The placement graph: one node for each node of the model, with its Relax bindings."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -56,6 +56,8 @@ class Node:
     """The sizes that its work depends on."""
     finds: frozenset[Symbol] = frozenset()
     """Those of them that are first known when it has run."""
+    assumes: tuple[Size, ...] = ()
+    """Its bindings are right only if none of these is negative, which the executor checks."""
 
     @property
     def name(self) -> str:
@@ -95,6 +97,8 @@ class Graph:
     """For each input whose indices are checked before a call, the size of its table."""
     beyond_float16: set[str] = field(default_factory=set)
     """The activations that the reference has shown to be out of that type's range."""
+    bodies: "dict[int, tuple[Graph, ...]]" = field(default_factory=dict)
+    """By the index of each node in `model.control`, those of its bodies."""
     _in_range: dict[str, bool] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -144,7 +148,21 @@ class Graph:
 
     def weight(self, source: str) -> np.ndarray:
         """The array that a `Weight` is packed from."""
-        return self.constants[source] if source in self.constants else self.calibrated[source]()
+        if source in self.constants:
+            return self.constants[source]
+        if source in self.calibrated:
+            return self.calibrated[source]()
+        scope, _, name = source.partition("/")
+        return next(body for body in self._nested() if body.model.scope == scope).weight(name)
+
+    def source_in(self, body: "Graph", source: str) -> str:
+        """This graph's name for a weight of its own, or of a body at any depth."""
+        shared = source in self.constants and self.constants[source] is body.constants.get(source)
+        return source if body is self or shared else f"{body.model.scope}/{source}"
+
+    def _nested(self) -> "Iterator[Graph]":
+        for body in (body for bodies in self.bodies.values() for body in bodies):
+            yield from (body, *body._nested())
 
     @cached_property
     def producers(self) -> dict[str, int]:

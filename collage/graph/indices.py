@@ -13,8 +13,9 @@ from collage.runtime.format.archive import IndexLimit
 
 
 class Indices:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, called: bool = True) -> None:
+        """A subgraph is not `called`, so nothing checks its inputs beforehand."""
+        self._model, self._called = model, called
         self.limits: dict[str, IndexLimit] = {}
         """Inputs that are indices throughout, checked before a call."""
         self.hints: dict[str, int] = {}
@@ -32,7 +33,7 @@ class Indices:
     def _record(self, node: onnx.NodeProto, bounds: tuple[sizes.Size, ...]) -> None:
         size = int(min(sizes.bounds(bound)[0] for bound in bounds))
         name, whole = self._trace(node.input[1])
-        if name in self._model.inputs:
+        if self._called and name in self._model.inputs:
             self.hints[name] = min(size, self.hints.get(name, size))
             if whole and set(bounds) == {size}:
                 if name not in self.limits or size < self.limits[name].size:

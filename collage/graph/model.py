@@ -20,6 +20,8 @@ from collage.runtime.spec import NATIVE_DTYPES, Size, TensorSpec
 if TYPE_CHECKING:
     from tvm import IRModule
 
+    from collage.graph.control import Control
+
 _LITERAL_SIZE = 64
 
 OWN_DOMAIN = "collage"
@@ -91,6 +93,12 @@ class Model:
     """The outputs that return as inputs on a stream's next call, each with that input."""
     left_whole: dict[str, str] = field(default_factory=dict)
     """By name, the nodes that could not be spelled as ordinary operators, each with the reason."""
+    control: "dict[str, Control]" = field(default_factory=dict)
+    """By name, the nodes with subgraphs that the executor can run."""
+    scope: str = ""
+    """If it is such a subgraph, what its own symbols' names begin with."""
+    broadcasts: dict[sizes.Size, frozenset[sizes.Size]] = field(default_factory=dict)
+    """Sizes that come of broadcasting others, each with those."""
     _links: _Links | None = field(default=None, init=False, repr=False, compare=False)
 
     def copy(self) -> "Model":
@@ -104,6 +112,7 @@ class Model:
             dims=dict(self.dims),
             sized=dict(self.sized),
             left_whole=dict(self.left_whole),
+            control=dict(self.control),
         )
 
     @property
@@ -124,7 +133,8 @@ class Model:
 
     def is_fixed(self, name: str) -> bool:
         """Whether a value must keep its name, as an output or one that a subgraph reads."""
-        return name in self.outputs or any(name in captures(node) for node in self.users(name))
+        held = (node.name in self.control or name in captures(node) for node in self.users(name))
+        return name in self.outputs or any(held)
 
     def fresh(self, name: str) -> str:
         """That name or one like it, which no node or value has, and which is then taken."""
@@ -155,7 +165,7 @@ class Model:
 
     def found_size(self, anchor: str, axis: int, low: int = 0, high: float = math.inf) -> Dim:
         """A symbol for the size of a node's output, which is known only once the node has run."""
-        name = f"size{len(self.symbols)}"
+        name = f"{self.scope}size{len(self.symbols)}"
         while any(symbol.name == name for symbol in self.symbols):
             name += "_"
         self.symbols.append(Symbol(name, anchor, axis, low=low, high=high))
@@ -179,6 +189,10 @@ class Model:
         found = (self.sized[n].flat if n in self.sized else self.spec(n).shape for n in names if n)
         return frozenset().union(*map(sizes.symbols_in, found))
 
+    def has_found(self, names: Iterable[str]) -> bool:
+        """Whether any of the symbols that these mention is one that a node finds."""
+        return not all(symbol.given for symbol in self.mentions(names))
+
     def finds(self, node: onnx.NodeProto) -> frozenset[Symbol]:
         """The sizes that are first known when this node has run."""
         return frozenset(s for s in self.mentions(node.output) if s.anchor in node.output)
@@ -188,6 +202,8 @@ class Model:
         if not self.symbols:
             return reads(node)
         data = [name for name in reads(node) if name not in self.sized]
+        bodies = self.control[node.name].bodies if node.name in self.control else ()
+        data += [name for body in bodies for name in body.captured if name not in data]
         others = (
             self.mentions([*reads(node), *node.output]) - self.mentions(data) - self.finds(node)
         )

@@ -9,12 +9,12 @@ import onnx
 
 from collage.graph.model import Model
 from collage.graph.site import Site
-from collage.graph.sizes import Dim, Size
+from collage.graph.sizes import Dim, Size, surely
 
 if TYPE_CHECKING:
-    from tvm.relax import Expr, Var
+    from tvm.relax import BlockBuilder, Expr, Var
 else:
-    Expr = Var = object
+    BlockBuilder = Expr = Var = object
 
 
 class _Lazy:
@@ -25,7 +25,7 @@ class _Lazy:
         return getattr(importlib.import_module(self._module), name)
 
 
-op, _relax = _Lazy("tvm.relax.op"), _Lazy("tvm.relax")
+op, te, tirx, _relax = (_Lazy(f"tvm.{name}") for name in ("relax.op", "te", "tirx", "relax"))
 
 
 class Import(Site):
@@ -37,9 +37,50 @@ class Import(Site):
         model: Model,
         operands: Sequence[Expr],
         weight: Callable[[np.ndarray], Var],
+        builder: BlockBuilder,
     ) -> None:
         super().__init__(node, model)
-        self.operands, self.weight = operands, weight
+        self.operands, self.weight, self._builder = operands, weight, builder
+        self.assumed: list[Size] = []
+        """The sizes that its kernel is right for only if none is below zero."""
+
+    def assume(self, a: Size, b: Size) -> bool:
+        """That `a <= b`. Where that is not sure, each call is checked before the kernel runs."""
+        if not surely(a, b):
+            self.require(not surely(b + 1, a), f"it needs {a} to be at most {b}")
+            self.assumed.append(b - a)
+        return True
+
+    def equate(self, a: Size, b: Size) -> bool:
+        return self.assume(a, b) and self.assume(b, a)
+
+    def fitted(self, index: int, shape: Sequence[Size]) -> Expr:
+        """An operand that is valid only if it has this shape, which is then assumed."""
+        if (own := self.shape(index)) == tuple(shape):
+            return self.operands[index]
+        for pair in zip(own, shape, strict=True):
+            self.equate(*pair)
+        return self.compute(lambda at, x: x(*at), self.operands[index], shape=shape)
+
+    def compute(
+        self,
+        element: Callable[..., Expr],
+        *operands: Expr,
+        shape: Sequence[Size] | None = None,
+        sizes: Sequence[Size] = (),
+    ) -> Expr:
+        """A tensor in TIR, of the result's shape. `element` gets a place, the operands and `sizes`.
+
+        It must take any size that varies from those, and not from the model.
+        """
+        whole = [*(self.result_shape if shape is None else shape)]
+
+        def tensor(numbers: Sequence[Expr], *tensors: Expr) -> Expr:
+            extents, others = numbers[: len(whole)], numbers[len(whole) :]
+            return te.compute(extents, lambda *at: element(at, *tensors, *others), "element")
+
+        numbers = _relax.ShapeExpr([*map(expression, [*whole, *sizes])])
+        return self._builder.emit_te(tensor, numbers, *map(self._builder.emit, operands))
 
     def operand(self, index: int) -> Expr | None:
         return self.operands[index] if self.input(index) else None
@@ -82,6 +123,8 @@ def counting(start: Size, count: Size = 1, step: int = 1) -> Expr:
     """A vector of int64."""
     if isinstance(start, int) and isinstance(count, int):
         return const(start + step * np.arange(count), "int64")
+    if step < 0:  # TVM miscounts such a range
+        return op.subtract(counting(start), counting(0, count, -step))
     return op.arange(*map(expression, (start, start + count * step, step)), "int64")
 
 

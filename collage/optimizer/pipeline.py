@@ -41,6 +41,7 @@ from collage.optimizer.measure.untuned_reference import RelaxReference, UntunedR
 from collage.optimizer.measure.yardstick import Yardstick
 from collage.optimizer.placement import forecast, plain, ranges, replay, shortlist
 from collage.optimizer.placement.blame import blame
+from collage.optimizer.placement.bodies import BodyPlacer
 from collage.optimizer.placement.levels import Search
 from collage.optimizer.placement.placer import Placement, Placer
 from collage.optimizer.placement.precision import PrecisionPlacer
@@ -223,6 +224,7 @@ class Run:
         self._placers = [Placer(catalog, each, self._hard, handovers) for each in self._measurers]
         parts = catalog, self._measurers[0], builder, runner, reference, tolerance
         self._for_backends = BackendMeasurer(cache, worker, progress, *parts)
+        self._bodies = BodyPlacer(cache, folder, runner, tolerance, cold, progress)
         self._budgeted: _Budgeted | None = None
         if options.max_error is not None:
             _check_budgeted(job)
@@ -311,6 +313,7 @@ class Run:
     def _searches(self, groups: list[dict[str, Any]] | None) -> list[Search]:
         """One for each size that is measured, once the backends have made their offers."""
         catalog, options = self._catalog, self._options
+        self._bodies.offer(catalog)
         for backend in catalog.lineup.backends.values():
             backend.prepare(catalog, self._for_backends, options)
         calibration = self._budgeted.calibration if self._budgeted else None

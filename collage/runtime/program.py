@@ -72,8 +72,11 @@ class Jump:
     target: int
 
 
-Result = Literal["guard"] | Found | Jump | None
-"""What the integer that an instruction returns means. A guard gives 0, or the program stops."""
+Result = Literal["guard", "margin"] | Found | Jump | None
+"""What the integer that an instruction returns means.
+
+A guard gives 0, or the program stops. A margin is not negative, or the call is out of range.
+"""
 
 
 @dataclass(frozen=True)

@@ -33,4 +33,5 @@ class Tiled(Backend):
 
     def lower(self, match: Match, variant: Variant, target: Target) -> Kernel:
         recipe = variant.settings
-        return TirKernel(recipe.arguments, recipe.build, aligned=False, count=recipe.count)
+        count = recipe.build_count if recipe.count else None
+        return TirKernel(recipe.arguments, recipe.build, False, count, recipe.notes)

@@ -72,6 +72,8 @@ class Untuned(Backend):
         for node in graph.nodes:
             if calls_out(node.source):
                 yield Match(Group(graph, (node.index,)), "packed_call")
+            if node.index in graph.bodies:
+                yield Match(Group(graph, (node.index,)), node.op.lower())
 
     def merges(self, matches: Sequence[Match]) -> Iterable[tuple[str, Sequence[Match]]]:
         return rows.with_lookups(matches)
@@ -91,6 +93,11 @@ class Untuned(Backend):
         narrow = precision.NARROW_TYPES.get(narrowest) if target.name == "cuda" else None
         if rows.takes(match):
             yield from rows.variants(group, narrow)
+            return
+        if group.indices[0] in group.graph.bodies:
+            if target.asynchronous:
+                raise Refusal("only a CPU's executor runs branches and loops")
+            yield Variant()  # the core places its bodies, and makes the variants that run them
             return
         if calls_out(group.nodes[0].source):
             if target.asynchronous:

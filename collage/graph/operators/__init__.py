@@ -40,6 +40,7 @@ class Trait(enum.Flag):
     NORMALIZES = enum.auto()
     REDUCES = enum.auto()
     SUM = enum.auto()  # a running sum, which the reference takes in float64 if it is long
+    FOURIER = enum.auto()  # a transform, which the reference takes in float64
     MEASURES = enum.auto()  # it reads only its input's shape
     CONTROL = enum.auto()  # it runs subgraphs, as its settings decide
     RANDOM = enum.auto()
@@ -80,6 +81,8 @@ class Operator:
     traits: Trait = Trait.NONE
     settings: tuple[int, ...] = ()
     """The inputs that say what it does, or how large its result is."""
+    extents: int | None = None
+    """The one of those whose elements are sizes, so that one which is data can be a found size."""
     copies: slice | None = None
     """The inputs whose elements make up its outputs, beside any padding."""
     weights: int | None = None
@@ -95,6 +98,10 @@ class Operator:
     """Each output's element type and shape, in place of ONNX's inference."""
     shape: Callable[[Site], Shape] | None = None
     """Its first output's shape, where that is arithmetic on symbols, which ONNX cannot do."""
+    most: Callable[[Site], Size] | None = None
+    """If it finds one size, which each of its unknown axes has: the most that this can be."""
+    provoked: Callable[[Rewrite], Sequence[str]] | None = None
+    """Other inputs, on which it finds something."""
     requires: Callable[[Site], Iterable[Requirement]] | None = None
     """What must hold of its inputs' sizes."""
     on_sizes: Callable[..., Any] | None = None
@@ -121,8 +128,8 @@ class Operator:
     """For such a node with no spelling: the reference's outputs, from its site and its inputs."""
     relax: Callable[[Import], Expr | Sequence[Expr] | None] | None = None
     """Its outputs in Relax, where TVM's import is missing or wrong. None leaves it to that."""
-    any_size: bool | Callable[[Site], bool] = False
-    """Whether its import is right at every size of a range. A kernel checks none."""
+    any_size: bool | Callable[[Import], bool] = False
+    """Whether its import is right at every size of a range, given what it `Import.assume`s."""
 
 
 _UNKNOWN = Operator("")

@@ -42,6 +42,17 @@ def _exponential_unit(site: Import) -> Expr:
     return op.multiply(result, site.scalar(gamma)) if scaled else result
 
 
+def _celu(site: Import) -> Expr:
+    x, zero, alpha = site.operands[0], site.scalar(0), site.scalar(site.setting("alpha", 1.0))
+    below = op.subtract(op.exp(op.divide(op.minimum(zero, x), alpha)), site.scalar(1))
+    return op.add(op.multiply(below, alpha), op.maximum(zero, x))
+
+
+def _swish(site: Import) -> Expr:
+    x, alpha = site.operands[0], site.setting("alpha", 1.0)
+    return op.multiply(x, op.sigmoid(x if alpha == 1 else op.multiply(x, site.scalar(alpha))))
+
+
 def _mish(site: Import) -> Expr:
     """With one exponential. TVM's takes the logarithm of 1 plus a tiny number."""
     power, two = op.exp(op.minimum(site.scalar(20), site.operands[0])), site.scalar(2)
@@ -102,7 +113,8 @@ OPERATORS = [
     elementwise("Mish", Trait.STAYS_FINITE, relax=_mish),
     elementwise("Softplus", Trait.STAYS_FINITE, relax=_softplus),
     elementwise("Gelu LeakyRelu Softsign", Trait.STAYS_FINITE),
-    elementwise("Celu Swish"),
+    elementwise("Celu", Trait.STAYS_FINITE, relax=_celu),
+    elementwise("Swish", Trait.STAYS_FINITE, relax=_swish),
     elementwise(
         "PRelu",
         Trait.STAYS_FINITE | Trait.MAY_WRAP,

@@ -11,10 +11,19 @@ import numpy as np
 
 from collage.graph import dependence, intervals
 from collage.graph.intervals import Interval, hull, numbers_of, rising
-from collage.graph.operators import Limits, Operator, Requirement, Trait
-from collage.graph.relax import Expr, Import, cast, filled, op
+from collage.graph.operators import Limits, Operator, Requirement, Shape, Trait
+from collage.graph.relax import Expr, Import, cast, filled, op, tirx
 from collage.graph.site import Site
-from collage.graph.sizes import Size, Undecided, bounds, greatest, least, quotient, surely
+from collage.graph.sizes import (
+    Size,
+    Undecided,
+    bounds,
+    greatest,
+    least,
+    quotient,
+    surely,
+    symbols_in,
+)
 
 _SLOP = Interval(1 - 1e-6, 1 + 1e-6)  # what a float may be off by when it is cut to an integer
 
@@ -23,14 +32,14 @@ def elementwise(
     names: str,
     traits: Trait = Trait.NONE,
     between: Callable[..., Interval] | None = None,
-    any_size: bool | Callable[[Site], bool] = True,
+    any_size: bool | Callable[[Import], bool] = True,
     **facets: Any,
 ) -> Operator:
     """`between` gives its bounds, where those depend on nothing but its inputs' bounds."""
     if between:
         facets["bounds"] = lambda site, x: between(*x)
     traits |= Trait.ELEMENTWISE | Trait.ALL_DATA
-    facets |= {"requires": _same_sizes, "along": dependence.broadcasting}
+    facets |= {"requires": _same_sizes, "along": dependence.broadcasting, "shape": _result_shape}
     return Operator(names, traits, any_size=any_size, **facets)
 
 
@@ -43,6 +52,49 @@ def broadcast(shapes: Sequence[Sequence[Size]]) -> Iterator[Requirement]:
     for column in itertools.zip_longest(*(shape[::-1] for shape in shapes)):
         sizes = [size for size in column if size is not None and bounds(size)[1] > 1]
         yield from ((np.equal, sizes[0], size) for size in sizes[1:])
+
+
+def _result_shape(site: Site) -> Shape:
+    return broadcast_shape(site, [site.shape(name) for name in site.node.input if name])
+
+
+def broadcast_shape(site: Site, shapes: Sequence[Sequence[Size]]) -> Shape:
+    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return [_common(site, set(column) - {1}) for column in columns][::-1]
+
+
+def _common(site: Site, sizes: set[Size]) -> Size | None:
+    """That of some sizes, of which each is either that or 1.
+
+    None where they are the inputs' own, since those are tied to each other instead.
+    """
+    known = site.model.broadcasts
+    parts = frozenset(part for size in sizes for part in known.get(size, [size]))
+    if fixed := [size for size in parts if isinstance(size, int)]:
+        return fixed[0]
+    if len(parts) < 2:
+        return next(iter(parts), 1)
+    if all(symbol.given for symbol in symbols_in(parts)):
+        return None
+    low, high = (functools.reduce(pick, sorted(parts, key=str)) for pick in (least, greatest))
+    if (common := high * least(low, 1)) not in parts:
+        known[common] = parts
+    return common
+
+
+def stretched(site: Import, index: int) -> Expr:
+    """An operand whose every axis is the result's or 1, even where that depends on the call."""
+    shape, whole = site.shape(index), site.result_shape[::-1]
+    wanted = [1 if own == 1 else size for own, size in zip(shape[::-1], whole, strict=False)][::-1]
+    if list(shape) == wanted:
+        return site.operands[index]
+    for own, size in zip(shape, wanted, strict=True):
+        site.equate((own - 1) * (own - size), 0)
+
+    def element(at: Sequence[Expr], x: Expr) -> Expr:
+        return x(*(tirx.min(place, size - 1) for place, size in zip(at, x.shape, strict=True)))
+
+    return site.compute(element, site.operands[index], shape=wanted)
 
 
 def _clip(site: Import) -> Expr:
@@ -203,6 +255,12 @@ def _cast(site: Import) -> Expr | None:
     return op.astype(op.where(fits, site.operands[0], site.scalar(lowest)), site.result_dtype)
 
 
+def _same_bits(site: Import) -> Expr:
+    site.require(site.result_dtype != "bool", "not every byte is true or false")
+    bits = cast(site.operands[0], site.dtype(), site.dtype().replace("bool", "uint8"))
+    return site.compute(lambda at, x: tirx.reinterpret(site.result_dtype, x(*at)), bits)
+
+
 def _cast_bounds(site: Site, x: list[Interval]) -> Interval:
     if site.result_dtype == "bool":
         return intervals.truth(x[0])
@@ -320,5 +378,6 @@ OPERATORS = [
         domain=_cast_domain,
         relax=_cast,
     ),
-    Operator("BitCast CastLike", Trait.KEEPS_HALF),
+    Operator("BitCast", Trait.KEEPS_HALF, relax=_same_bits, any_size=True),
+    Operator("CastLike", Trait.KEEPS_HALF),
 ]

@@ -8,10 +8,11 @@ from onnx import numpy_helper
 from collage.graph import dependence
 from collage.graph.intervals import ANYTHING, Interval, hull
 from collage.graph.operators import Operator, Shape, Trait
+from collage.graph.operators.functions import by_definition
 from collage.graph.operators.reductions import axis_sizes
 from collage.graph.relax import Expr, Import, cast, const, counting, filled, of_sizes, op
-from collage.graph.site import Site
-from collage.graph.sizes import surely
+from collage.graph.site import Rewrite, Site
+from collage.graph.sizes import greatest
 
 
 def measured(site: Site) -> np.ndarray:
@@ -29,9 +30,9 @@ def _up_to_a_size(site: Site, x: list[Interval]) -> Interval:
 
 def _counted(site: Site) -> Shape:
     (start,), (limit,), (step,) = map(site.numbers, range(3))
-    if not isinstance(step, int) or step < 1 or not surely(start, limit):
-        raise NotImplementedError("a range that may be empty")
-    return [(limit - start + step - 1) // step]
+    site.require(isinstance(step, int) and step, "its step varies")
+    gap = limit - start if step > 0 else start - limit
+    return [(greatest(gap, 0) + abs(step) - 1) // abs(step)]
 
 
 def _range(site: Import) -> Expr:
@@ -54,6 +55,10 @@ def _eye(site: Import) -> Expr:
     return cast(op.equal(diagonal, columns), "bool", site.result_dtype)
 
 
+def _for_any_size(r: Rewrite) -> list[str] | None:
+    return by_definition(r) if r.model.mentions(r.node.input) else None
+
+
 def _dropout(site: Import) -> Expr:
     """One that is in training draws random numbers, and never comes here."""
     if site.opset < 12 and site.wants(1):
@@ -69,7 +74,6 @@ OPERATORS = [
         relax=lambda site: of_sizes(measured(site), "int64"),
         any_size=True,
     ),
-    Operator("NonZero", bounds=_up_to_a_size),
     Operator(
         "Range",
         settings=(0, 1, 2),
@@ -83,13 +87,14 @@ OPERATORS = [
         Trait.MAY_BE_INFINITE | Trait.SPREADS,
         along=lambda site: dependence.broadcasting(site, 0),
         settings=(0,),
+        extents=0,
         shape=lambda site: site.numbers(0),
         bounds=_filler_bounds,
         relax=lambda site: filled(site.result_shape, _filler(site), site.result_dtype),
         any_size=True,
     ),
     Operator("EyeLike", Trait.KEEPS_HALF, relax=_eye, any_size=True),
-    Operator("AffineGrid", settings=(1,)),
+    Operator("AffineGrid", settings=(1,), extents=1, spelling=_for_any_size),
     Operator("Dropout", Trait.KEEPS_HALF, settings=(2,), relax=_dropout, any_size=True),
     Operator("Bernoulli RandomNormalLike RandomUniformLike", Trait.RANDOM | Trait.KEEPS_HALF),
     Operator("Multinomial RandomNormal RandomUniform", Trait.RANDOM),

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from collage.graph import dependence
 from collage.graph.intervals import Interval, hull
 from collage.graph.operators import Operator, Requirement, Shape, Trait
-from collage.graph.operators.elementwise import broadcast
-from collage.graph.relax import Expr, Import, counting, expression, filled, op
+from collage.graph.operators.elementwise import broadcast, broadcast_shape, stretched
+from collage.graph.relax import Expr, Import, counting, expression, op, tirx
 from collage.graph.site import Site
 from collage.graph.sizes import Dim, Size, greatest, least, quotient, surely
 
@@ -34,7 +34,9 @@ def _reshaped(site: Site) -> Shape:
     target = _target(site)
     site.require(all(surely(0, n) for n in target if isinstance(n, Dim)), "a size may be -1")
     if -1 in target:
-        target[target.index(-1)] = quotient(math.prod(site.shape()), -math.prod(target))
+        total, rest = math.prod(site.shape()), -math.prod(target)
+        checked = isinstance(rest, int) and rest > 0 and site.model.has_found(site.node.input)
+        target[target.index(-1)] = total // rest if checked else quotient(total, rest)
     return target
 
 
@@ -58,18 +60,14 @@ def _flattened(site: Site) -> Shape:
 
 
 def _expanded(site: Site) -> Shape:
-    shape, target = site.shape(), site.numbers(1)
-    rank = max(len(shape), len(target))
-    pairs = zip(*([1] * (rank - len(s)) + list(s) for s in (shape, target)), strict=True)
-    return [a if b in (1, a) else b if a == 1 else None for a, b in pairs]
+    return broadcast_shape(site, [site.shape(), site.numbers(1)])
 
 
 def _expand(site: Import) -> Expr:
-    pairs = zip(site.shape()[::-1], site.result_shape[::-1], strict=False)
-    if any(own not in (1, size) for own, size in pairs):
-        raise NotImplementedError("whether it repeats an axis depends on the sizes")
+    for own, size in zip(site.numbers(1)[::-1], site.result_shape[::-1], strict=False):
+        site.equate((own - 1) * (own - size), 0)
     same = site.shape() == site.result_shape
-    return site.operands[0] if same else op.broadcast_to(site.operands[0], site.result_shape)
+    return site.operands[0] if same else op.broadcast_to(stretched(site, 0), site.result_shape)
 
 
 def _concatenated(site: Site) -> Shape:
@@ -86,20 +84,37 @@ def _side_by_side(site: Site) -> Iterator[Requirement]:
 
 
 def _concatenate(site: Import) -> Expr:
-    parts = [part for at, part in enumerate(site.operands) if 0 not in site.shape(at)]
-    return op.concat(parts, site.setting("axis", 0)) if len(parts) > 1 else parts[0]
+    shape, axis = site.result_shape, site.setting("axis", 0) % len(site.result_shape)
+    parts = [
+        site.fitted(at, [*shape[:axis], site.shape(at)[axis], *shape[axis + 1 :]])
+        for at in range(len(site.operands))
+        if 0 not in site.shape(at)
+    ]
+    return op.concat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def _split(site: Import) -> Expr:
     axis = site.setting("axis", 0) % len(site.shape())
     ends = itertools.accumulate(site.shape(name)[axis] for name in site.node.output)
+    spans = list(itertools.pairwise([0, *ends]))
+    site.equate(spans[-1][1], site.shape()[axis])
     return [
-        op.strided_slice(site.operands[0], [axis], [start], [end])
-        for start, end in itertools.pairwise([0, *ends])
+        op.strided_slice(site.operands[0], [axis], [expression(a)], [expression(b)], None, True)
+        for a, b in spans
     ]
 
 
-def _slices(site: Site) -> dict[int, tuple[Size, Size, int] | None]:
+def _split_types(site: Site) -> list[tuple[str, Shape]]:
+    shape, count = site.shape(), len(site.node.output)
+    axis = site.setting("axis", 0) % len(shape)
+    most = (shape[axis] + count - 1) // count
+    parts = site.numbers(1, "split") or [*[most] * (count - 1), shape[axis] - most * (count - 1)]
+    if not site.numbers(1, "split") and not site.setting("num_outputs"):
+        parts = [shape[axis] // count] * count
+    return [(site.dtype(), [*shape[:axis], size, *shape[axis + 1 :]]) for size in parts]
+
+
+def slices(site: Site) -> dict[int, tuple[Size, Size, int] | None]:
     """For each axis of a `Slice`: the first index, how many and the step. None if that varies."""
     shape, starts = site.shape(), site.numbers(1, "starts")
     axes, steps = (
@@ -117,6 +132,12 @@ def _slices(site: Site) -> dict[int, tuple[Size, Size, int] | None]:
             first, last = _position(start, size), _position(end, size)
             if first is not None and last is not None:
                 found[axis] = first, (greatest(last - first, 0) + step - 1) // step, step
+        elif isinstance(step, int) and isinstance(start, int) and isinstance(end, int):
+            # Each is one further on, and a step back from the first element still takes it.
+            first, last = (size if n == -1 else _position(n + 1, size) for n in (start, end))
+            if first is not None and last is not None:
+                first = greatest(first, least(size, 1))
+                found[axis] = first - 1, (greatest(first - last, 0) - step - 1) // -step, step
     return found
 
 
@@ -129,14 +150,14 @@ def _position(index: Size, size: Size) -> Size | None:
 
 
 def _sliced(site: Site) -> Shape:
-    counts = {axis: taken and taken[1] for axis, taken in _slices(site).items()}
+    counts = {axis: taken and taken[1] for axis, taken in slices(site).items()}
     return [counts.get(axis, size) for axis, size in enumerate(site.shape())]
 
 
 def _slice(site: Import) -> Expr:
     """Bounds are made small here, since ONNX's may be as large as an integer gets."""
     result, fixed = site.operands[0], []
-    for axis, taken in _slices(site).items():
+    for axis, taken in slices(site).items():
         assert taken is not None  # or the node would have found out a size
         (first, count, step), size = taken, site.shape()[axis]
         if not site.varies:
@@ -160,7 +181,7 @@ def one_row(site: Site) -> tuple[int, int]:
         site.require(site.node.op_type == "Slice")
         changed = [axis for axis, size in enumerate(shape) if size != site.result_shape[axis]]
         site.require(len(changed) == 1 and site.result_shape[changed[0]] == 1)
-        axis, taken = changed[0], _slices(site)
+        axis, taken = changed[0], slices(site)
         site.require(all(at == axis or (own and own[::2] == (0, 1)) for at, own in taken.items()))
         indices = (taken[axis] or ())[:1]
     site.require(len(indices) == 1 and shape[axis] != 1)
@@ -219,30 +240,32 @@ def _pad(site: Import) -> Expr | None:
 
 def _pad_any_size(site: Import) -> Expr:
     result, shape, mode = site.operands[0], list(site.shape()), site.setting("mode", b"constant")
-    (value,) = np.ravel(site.numbers(2, "value", 0))
+    given = site.operand(2)
+    value = site.scalar(site.setting("value", 0)) if given is None else op.reshape(given, ())
     for axis, before, after in _pads(site):
-        widths = before, after
-        site.require(all(surely(0, width) for width in widths), "its padding may be negative")
+        size = shape[axis]
+        shape[axis] += before + after
         if mode != b"constant":
-            result = op.take(result, _padded_places(mode, shape[axis], *widths), axis, mode="clip")
+            site.assume(0, before), site.assume(0, after), site.assume(1, size)
+            places = _padded_places(site, size, before, after)
+            result = op.take(result, places, axis, mode="wrap" if mode == b"wrap" else "clip")
             continue
-        first, last = (
-            [filled([*shape[:axis], size, *shape[axis + 1 :]], value, site.dtype())] if size else []
-            for size in widths
-        )
-        result = op.concat([*first, result, *last], axis)
-        shape[axis] += sum(widths)
+
+        def element(at: Sequence[Expr], x: Expr, filler: Expr, shift: Expr, i: int = axis) -> Expr:
+            place = at[i] - shift
+            inside = tirx.all(place >= 0, place < x.shape[i])
+            return tirx.if_then_else(inside, x(*at[:i], place, *at[i + 1 :]), filler())
+
+        result = site.compute(element, result, value, shape=shape, sizes=[before])
     return result
 
 
-def _padded_places(mode: bytes, size: Size, before: Size, after: Size) -> Expr:
-    """Where each element of a padded axis is in the input, once clipped to that."""
-    reach = (before, after) if mode == b"reflect" else (0,)
-    if mode == b"wrap" or not all(surely(width + 1, size) for width in reach):
-        raise NotImplementedError("its padding may go past the input's other end")
+def _padded_places(site: Import, size: Size, before: Size, after: Size) -> Expr:
+    """Where each element of a padded axis is in the input, once clipped to that or wrapped."""
     places = counting(-before, before + size + after)
-    if mode == b"edge":
+    if site.setting("mode") != b"reflect":
         return places
+    site.assume(before + 1, size), site.assume(after + 1, size)
     return op.minimum(op.abs(places), op.subtract(counting(2 * (size - 1)), places))
 
 
@@ -297,13 +320,13 @@ _reshaping = functools.partial(
     traits=_REARRANGES | Trait.RESHAPES,
     copies=slice(1),
     relax=lambda site: op.reshape(site.operands[0], site.result_shape),
-    any_size=lambda site: math.prod(site.shape()) == math.prod(site.result_shape),
+    any_size=lambda site: site.equate(math.prod(site.shape()), math.prod(site.result_shape)),
 )
 
 OPERATORS = [
     _moving("Identity", _REARRANGES, along=dependence.broadcasting),
     _moving("Transpose", _REARRANGES, along=_transposed),
-    _reshaping("Reshape", settings=(1,), shape=_reshaped, requires=_same_count),
+    _reshaping("Reshape", settings=(1,), extents=1, shape=_reshaped, requires=_same_count),
     _reshaping("Flatten", shape=_flattened),
     _reshaping("Squeeze", settings=(1,), requires=_only_ones),
     _reshaping("Unsqueeze", settings=(1,)),
@@ -312,11 +335,12 @@ OPERATORS = [
         _REARRANGES | Trait.SPREADS,
         along=lambda site: dependence.broadcasting(site, 1),
         settings=(1,),
+        extents=1,
         shape=_expanded,
         requires=lambda site: broadcast([site.shape(), site.numbers(1)]),
         relax=_expand,
     ),
-    _moving("Tile", _REARRANGES, settings=(1,), shape=_tiled, relax=_tile),
+    _moving("Tile", _REARRANGES, settings=(1,), extents=1, shape=_tiled, relax=_tile),
     _moving(
         "Concat",
         Trait.MOVES | Trait.ALL_DATA,
@@ -330,16 +354,17 @@ OPERATORS = [
         "Split",
         Trait.MOVES,
         settings=(1,),
+        extents=1,
         along=dependence.one_axis(0),
+        types=_split_types,
         relax=_split,
-        any_size=lambda site: isinstance(site.shape()[site.setting("axis", 0)], int),
     ),
     _moving(
         "Slice",
         Trait.MOVES | Trait.SATURATES,
         settings=(1, 2, 3, 4),
         shape=_sliced,
-        along=dependence.except_for(_slices),
+        along=dependence.except_for(slices),
         relax=_slice,
     ),
     _moving(
@@ -362,7 +387,4 @@ OPERATORS = [
         requires=_whole_blocks,
         relax=_blocks,
     ),
-    _moving("Compress ReverseSequence", any_size=False),
-    Operator("CenterCropPad", settings=(1,)),
-    Operator("Col2Im", settings=(1, 2)),
 ]

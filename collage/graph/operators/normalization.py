@@ -77,6 +77,13 @@ def _inverse_deviation(site: Import, centred: Expr, axes: Sequence[int]) -> Expr
     return op.rsqrt(op.add(variance, site.scalar(site.setting("epsilon", 1e-5))))
 
 
+def _to_unit_norm(site: Import) -> Expr:
+    """A row of zeros stays so."""
+    x, squares, zero = site.operands[0], site.setting("p", 2) == 2, site.scalar(0)
+    total = op.sum(op.multiply(x, x) if squares else op.abs(x), site.setting("axis", -1), True)
+    return op.where(op.equal(total, zero), zero, op.divide(x, op.sqrt(total) if squares else total))
+
+
 def _trailing_axes(site: Import) -> tuple[list[int], bool]:
     """The axes to normalize, and whether the scale and the shift have exactly their shape."""
     axis = site.setting("axis", -1) % len(site.shape())
@@ -225,8 +232,15 @@ OPERATORS = [
         "MeanVarianceNormalization",
         Trait.NORMALIZES | Trait.BY_SQUARES,
         relax=_mean_variance_normalization,
+        any_size=True,
     ),
-    Operator("LpNormalization", Trait.NORMALIZES, along=dependence.one_axis(-1)),
+    Operator(
+        "LpNormalization",
+        Trait.NORMALIZES,
+        along=dependence.one_axis(-1),
+        relax=_to_unit_norm,
+        any_size=True,
+    ),
     Operator("LRN", Trait.ERRATIC, along=dependence.by_batch, any_size=True),
     Operator(
         "Softmax",

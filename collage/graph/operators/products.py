@@ -1,6 +1,7 @@
-"""Matrix products, and the recurrent layers that repeat them."""
+"""Matrix products."""
 
 import math
+import string
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,7 +50,13 @@ def _gemm_along(site: Site) -> dependence.Along:
 
 
 def _matmul(site: Import) -> Expr | None:
-    return filled(site.result_shape, 0, site.dtype()) if 0 in site.shape() else None
+    if 0 in site.shape():
+        return filled(site.result_shape, 0, site.dtype())
+    shape = list(site.shape(1))
+    if site.node.op_type == "Gemm" or shape[-2:][0] == depth(site):
+        return None
+    shape[-min(len(shape), 2)] = depth(site)
+    return op.matmul(site.operands[0], site.fitted(1, shape))
 
 
 def _gemm(site: Import) -> Expr:
@@ -88,19 +95,59 @@ def _fused_gemm(r: Rewrite) -> list[str]:
     return activated(r, r.op("Gemm", *r.node.input, **own), numbers)
 
 
-def _recurrent_work(site: Site, results: Size) -> Size:
-    return 2 * math.prod(site.shape()[:2]) * sum(math.prod(site.shape(at)) for at in (1, 2))
+def _terms(r: Rewrite) -> tuple[list[str], str]:
+    """The letters of an `Einsum`'s operands and of its result. Digits stand for an ellipsis."""
+    given, arrow, result = r.setting("equation").decode().replace(" ", "").partition("->")
+    pairs = zip(given.split(","), r.node.input, strict=True)
+    counts = [(term, len(r.shape(name)) - len(term.replace("...", ""))) for term, name in pairs]
+    digits = string.digits[: max(count for _, count in counts)]
+    once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
+    terms = [term.replace("...", digits[len(digits) - count :]) for term, count in counts]
+    return terms, result.replace("...", digits) if arrow else digits + "".join(once)
+
+
+def _einsum(r: Rewrite) -> list[str] | None:
+    """Of floats, as matrix products from left to right. TVM's own takes any other."""
+    (terms, result), sizes = _terms(r), dict[str, Size]()
+    for term, name in zip(terms, r.node.input, strict=True):
+        alike = (sizes.setdefault(a, n) == n for a, n in zip(term, r.shape(name), strict=True))
+        if len(set(term)) < len(term) or not all(alike) or r.dtype() != "float32":
+            return None
+
+    def arranged(value: str, term: str, *parts: str) -> str:
+        """With an axis for each part's letters, and summed over any others."""
+        rest = [letter for letter in term if letter not in "".join(parts)]
+        order = [term.index(letter) for letter in (*"".join(parts), *rest)]
+        value = value if order == sorted(order) else r.op("Transpose", value, perm=order)
+        shape = [math.prod(map(sizes.get, part)) for part in (*parts, *[rest] * bool(rest))]
+        value = value if shape == [sizes[term[at]] for at in order] else r.reshape(value, shape)
+        return r.along("ReduceSum", value, -1, keepdims=0) if rest else value
+
+    left, own = r.input(0), terms[0]
+    for at, term in enumerate(terms[1:], 1):
+        later = result + "".join(terms[at + 1 :])
+        batch = [a for a in own if a in term and a in later]
+        summed = "".join(a for a in own if a in term and a not in later)
+        rows, columns = (
+            "".join(a for a in one if a not in other and a in later)
+            for one, other in ((own, term), (term, own))
+        )
+        right = arranged(r.input(at), term, *batch, summed, columns)
+        left = r.op("MatMul", arranged(left, own, *batch, rows, summed), right)
+        own = "".join(batch) + rows + columns
+        if len(rows) != 1 or len(columns) != 1:
+            left = r.reshape(left, [sizes[letter] for letter in own])
+    return [arranged(left, own, *result)]
 
 
 _PRODUCT = Trait.PRODUCT | Trait.ALL_DATA
 _MATRICES: dict[str, Any] = {"weights": 1, "requires": _requires, "work": product_work}
-_MATRICES["any_size"] = lambda site: len(set(next(_requires(site))[1:])) == 1
+_MATRICES["any_size"] = lambda site: site.equate(*next(_requires(site))[1:])
 
 OPERATORS = [
     Operator("MatMul", _PRODUCT, along=_matmul_along, bounds=_bounds, relax=_matmul, **_MATRICES),
     Operator("Gemm", _PRODUCT | Trait.MAY_WRAP, along=_gemm_along, relax=_gemm, **_MATRICES),
-    Operator("Einsum", _PRODUCT | Trait.MAY_WRAP),
-    Operator("GRU LSTM RNN", Trait.RECURRENT, work=_recurrent_work),
+    Operator("Einsum", _PRODUCT | Trait.MAY_WRAP, spelling=_einsum),
     fused("com.microsoft.FusedGemm", _fused_gemm),
     fused("com.microsoft.FusedMatMul", _fused_matmul),
 ]

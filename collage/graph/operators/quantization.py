@@ -29,6 +29,7 @@ def _dynamic(site: Import) -> Expr:
 def _parameter(site: Import, index: int, trailing: int | None = None) -> Expr:
     """A scale or a zero point. If `trailing` axes follow its own, it may have several values."""
     value, shape = site.operands[index], site.shape(index)
+    value = op.astype(value, "float32") if site.dtype(index) == "float16" else value
     if math.prod(shape) == 1:
         return op.reshape(value, ()) if shape else value
     if trailing is None or len(shape) > 1:

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,11 @@ import numpy as np
 
 from collage.graph import dependence
 from collage.graph.intervals import Interval, numbers_of, of_size, product
-from collage.graph.operators import Limits, Operator, Trait
+from collage.graph.operators import Limits, Operator, Requirement, Shape, Trait
 from collage.graph.operators.elementwise import floats_only
-from collage.graph.relax import Expr, Import, cast, filled, op
+from collage.graph.relax import Expr, Import, cast, counting, filled, op
 from collage.graph.site import Site
-from collage.graph.sizes import Dim, surely
+from collage.graph.sizes import Dim, Size
 
 Over = Callable[..., Expr]
 """Applies a Relax reduction to a value, over the node's axes."""
@@ -59,15 +59,51 @@ def _nearest(value: float, dtype: str) -> float:
     return np.iinfo(dtype).max if value > 0 else np.iinfo(dtype).min
 
 
-def never_empty(site: Site) -> bool:
-    """Whether it reduces one element at least, wherever it has an output."""
+def never_empty(site: Import) -> bool:
+    """That it reduces one element at least, wherever it has an output."""
     kept = [size for size in site.result_shape if isinstance(size, Dim)]
     for size in (size for size in site.shape() if isinstance(size, Dim)):
         if size in kept:
             kept.remove(size)
-        elif not surely(1, size):
-            return False
+        else:
+            site.assume(1, size)
     return True
+
+
+def _running(site: Import) -> Expr:
+    (axis,), x = site.numbers(1), site.operands[0]
+    scan = op.cumsum if site.node.op_type == "CumSum" else op.cumprod
+
+    def turned(value: Expr) -> Expr:
+        return op.flip(value, axis) if site.setting("reverse") else value
+
+    return turned(scan(turned(x), axis, exclusive=bool(site.setting("exclusive"))))
+
+
+def _hardmax(site: Import) -> Expr:
+    shape = site.shape()
+    axis = site.setting("axis", 1 if site.opset < 13 else -1) % len(shape)
+    end = len(shape) if site.opset < 13 else axis + 1
+    rows = [math.prod(part) for part in (shape[:axis], shape[axis:end], shape[end:])]
+    best = op.argmax(op.reshape(site.operands[0], rows), 1, keepdims=True)
+    hit = op.equal(best, op.reshape(counting(0, rows[1]), (rows[1], 1)))
+    return op.reshape(op.astype(hit, site.dtype()), shape)
+
+
+def top_count(site: Site) -> Size:
+    """The `k` of a `TopK`."""
+    count: Size = np.ravel(site.numbers(1, "k")).tolist()[0]
+    return count
+
+
+def _top_types(site: Site) -> list[tuple[str, Shape]]:
+    shape = list(site.shape())
+    shape[site.setting("axis", -1)] = top_count(site)
+    return [(site.dtype(), shape), ("int64", shape)]
+
+
+def _enough(site: Site) -> Iterator[Requirement]:
+    yield np.less_equal, top_count(site), site.shape()[site.setting("axis", -1)]
 
 
 def axis_sizes(site: Site) -> list[Interval]:
@@ -155,11 +191,14 @@ OPERATORS = [
     Operator(
         "ArgMax ArgMin", _PICKS, along=dependence.one_axis(0), bounds=_place, any_size=never_empty
     ),
-    Operator("Hardmax", _PICKS | Trait.STEP),
+    Operator("Hardmax", _PICKS | Trait.STEP, relax=_hardmax, any_size=True),
     Operator(
         "TopK",
         _PICKS,
         settings=(1,),
+        extents=1,
+        types=_top_types,
+        requires=_enough,
         along=dependence.one_axis(-1),
         bounds=lambda *given: [among_terms(*given), _place(*given)],
     ),
@@ -169,7 +208,16 @@ OPERATORS = [
         settings=(1,),
         along=dependence.except_for(lambda site: site.numbers(1)),
         bounds=_sum_bounds,
+        relax=_running,
         any_size=True,
     ),
-    Operator("CumProd", settings=(1,)),
+    Operator(
+        "CumProd",
+        _WRAPS,
+        settings=(1,),
+        along=dependence.except_for(lambda site: site.numbers(1)),
+        domain=floats_only,
+        relax=_running,
+        any_size=True,
+    ),
 ]

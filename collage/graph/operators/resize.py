@@ -76,7 +76,7 @@ def _tensor(site: Import, vector: Any, dtype: str, axis: int | None = None) -> E
     if not isinstance(vector, _Computed):
         table = vector.astype(dtype)
         return site.weight(table) if axis is None else site.along(axis, table)
-    value = vector.value if dtype == "float32" else op.astype(vector.value, dtype)
+    value = vector.value if dtype in ("float32", "bool") else op.astype(vector.value, dtype)
     ones = [] if axis is None else [1] * (len(site.result_shape) - axis - 1)
     return op.reshape(value, [site.result_shape[-1 - len(ones)], *ones]) if ones else value
 
@@ -150,7 +150,7 @@ def _resize(site: Import) -> Expr:
     if not crops:
         axes = [axis for axis in axes if not axis.stays]
     if any(axis.varies for axis in axes):
-        _check_for_every_size(axes, mode)
+        _check_for_every_size(site, axes, mode)
     for axis in axes:
         places = axis.places(mode)
         if not axis.varies and np.array_equal(places, np.arange(int(axis.size))):
@@ -159,6 +159,8 @@ def _resize(site: Import) -> Expr:
             result = op.repeat(result, times, axis.index)
         elif nearest:
             result = _take(result, axis, axis.nearest(mode))
+        elif site.setting("antialias") and not isinstance(axis.scale, np.float32):
+            result = _smoothed(site, axis, places, result)
         else:
             terms = [
                 op.multiply(
@@ -168,7 +170,8 @@ def _resize(site: Import) -> Expr:
             ]
             result = functools.reduce(op.add, terms)
         if crops:
-            inside = site.along(axis.index, (places >= 0) & (places <= axis.size - 1))
+            inside = (places >= 0) & (places <= _number(site, axis.size) - 1)
+            inside = _tensor(site, inside, "bool", axis.index)
             result = op.where(inside, result, site.scalar(site.setting("extrapolation_value", 0)))
     return result
 
@@ -201,41 +204,61 @@ def _ratio(site: Import, count: Size, size: Size) -> Any:
     return _number(site, count) / _number(site, size)
 
 
-def _check_for_every_size(axes: list[_Axis], mode: bytes) -> None:
+def _check_for_every_size(site: Import, axes: list[_Axis], mode: bytes) -> None:
     """ONNX Runtime copies whatever keeps its size, which these formulas do only at a scale of 1."""
-    changes = any(surely(a.size + 1, a.count) or surely(a.count + 1, a.size) for a in axes)
     fixed = [axis for axis in axes if isinstance(axis.scale, np.float32)]
-    fractions = any(axis.scale % 1 and axis.scale > 1 for axis in fixed)
-    shifts = mode == b"tf_half_pixel_for_nn" and len(fixed) < len(axes)
-    narrows = axes[0].site.setting("antialias") and len(fixed) < len(axes)
-    if mode == b"tf_crop_and_resize" or shifts or narrows or (fractions and not changes):
+    if mode == b"tf_half_pixel_for_nn" and len(fixed) < len(axes):
         raise NotImplementedError("which elements it reads depends on the sizes in no one way")
-    if not all(
-        surely(1, axis.size) or axis.count == axis.size * axis.repeats(mode) for axis in axes
-    ):
-        raise NotImplementedError("its input may be empty")
+    if any(axis.scale % 1 and axis.scale > 1 for axis in fixed) or mode == b"tf_crop_and_resize":
+        if not any(surely(a.size + 1, a.count) or surely(a.count + 1, a.size) for a in axes):
+            site.assume(
+                1, sum((axis.count - axis.size) * (axis.count - axis.size) for axis in axes)
+            )
+    for axis in axes:
+        if axis.count != axis.size * axis.repeats(mode) and not surely(1, axis.size):
+            site.assume(axis.count, axis.count * axis.size)
+
+
+def _weights(site: Import, axis: _Axis, sources: Any, x: Any) -> Any:
+    """Of sources that are `x` away."""
+    weights = np.maximum(1 - x, 0)
+    if site.setting("mode") == b"cubic":
+        a = site.setting("cubic_coeff_a", -0.75)
+        near, far = ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
+        weights = _where(x <= 1, near, _where(x < 2, far, 0))
+    if site.setting("exclude_outside"):
+        weights = _where((sources >= 0) & (sources < _number(site, axis.size)), weights, 0)
+    return weights
+
+
+def _radius(site: Import) -> int:
+    return 2 if site.setting("mode") == b"cubic" else 1
 
 
 def _taps(site: Import, axis: _Axis, places: Any) -> list[tuple[Any, Any]]:
     """The sources and the weights of each tap, for each of the result's elements."""
-    cubic = site.setting("mode") == b"cubic"
     narrowing = min(float(axis.scale), 1.0) if site.setting("antialias") else 1.0
-    reach, taps = math.ceil((2 if cubic else 1) / narrowing), []
+    reach, taps = math.ceil(_radius(site) / narrowing), []
     for shift in range(1 - reach, 1 + reach):
         sources = np.floor(places) + shift
-        x = np.abs(sources - places) * narrowing
-        weights = np.maximum(1 - x, 0)
-        if cubic:
-            a = site.setting("cubic_coeff_a", -0.75)
-            near, far = ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
-            weights = _where(x <= 1, near, _where(x < 2, far, 0))
-        if site.setting("exclude_outside"):
-            weights = _where((sources >= 0) & (sources < _number(site, axis.size)), weights, 0)
-        taps.append((sources, weights))
+        taps.append((sources, _weights(site, axis, sources, np.abs(sources - places) * narrowing)))
     if narrowing == 1 and not site.setting("exclude_outside"):  # they add up to 1 already
         return taps
     total = functools.reduce(np.add, (weights for _, weights in taps))
     return [(sources, weights / _where(total != 0, total, 1)) for sources, weights in taps]
+
+
+def _smoothed(site: Import, axis: _Axis, places: _Computed, value: Expr) -> Expr:
+    """Antialiased at a scale that varies, and with it the count of taps."""
+    site.require(isinstance(axis.count, int), "its count of taps has no formula")
+    reach = _radius(site) * (axis.size // axis.count + 1)
+    places = places.apply(lambda vector: op.reshape(vector, (axis.count, 1)), places)
+    sources = np.floor(places) + (_numbers(site, 2 * reach) - _number(site, reach - 1))
+    weights = _weights(site, axis, sources, np.abs(sources - places) * np.minimum(axis.scale, 1))
+    weights = weights / weights.apply(lambda table: op.sum(table, 1, keepdims=True), weights)
+    ones = [1] * (len(site.result_shape) - axis.index - 1)
+    factors = op.astype(op.reshape(weights.value, [axis.count, 2 * reach, *ones]), site.dtype())
+    return op.sum(op.multiply(_take(value, axis, sources), factors), axis.index + 1)
 
 
 def _take(value: Expr, axis: _Axis, sources: Any) -> Expr:
@@ -260,6 +283,7 @@ OPERATORS = [
         "Resize Upsample",
         Trait.ERRATIC | Trait.STAYS_FINITE,
         settings=(1, 2, 3),
+        extents=3,
         shape=_resized,
         relax=_resize,
         any_size=fixed_weights,

@@ -1,7 +1,7 @@
 """Convolutions and pools."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,20 @@ from collage.graph.intervals import Interval
 from collage.graph.operators import Operator, Requirement, Shape, Trait, fused, has, record
 from collage.graph.operators.activations import activated
 from collage.graph.operators.reductions import among_terms, axis_sizes, never_empty
-from collage.graph.relax import Expr, Import, op
+from collage.graph.relax import Expr, Import, op, te, tirx
 from collage.graph.site import Rewrite, Site
 from collage.graph.sizes import Dim, Size, surely
+
+_MOST_UNROLLED = 64  # taps
 
 
 class Window:
     """The attributes of a convolution or a pool, with their defaults."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, kernel: Sequence[int] = ()) -> None:
         at = record(site.node).weights
         self.filters = site.shape(at) if at else ()
-        self.kernel = site.setting("kernel_shape") or self.filters[2:]
+        self.kernel = kernel or site.setting("kernel_shape") or self.filters[2:]
         self.rank = rank = len(self.kernel)
         self.strides, self.dilations = (
             site.setting(n, [1] * rank) for n in ("strides", "dilations")
@@ -42,7 +44,7 @@ def _shape(site: Site) -> Shape:
     for i, (size, stride) in enumerate(zip(sizes, own.strides, strict=True)):
         span = own.reaches[i] + 1 - own.pads[i] - own.pads[own.rank + i]
         if own.transposed:
-            sizes[i] = None if own.same else (size - 1) * stride + span + own.extra[i]
+            sizes[i] = size * stride if own.same else (size - 1) * stride + span + own.extra[i]
         else:
             sizes[i] = (size - (1 if own.same else span)) // stride + 1
     return [batch, channels, *sizes]
@@ -109,12 +111,69 @@ def _fused_conv(r: Rewrite) -> list[str]:
 
 
 def _pool(site: Import) -> Expr:
-    site.require(not site.wants(1), "its pools do not give the indices")
     own, kind = Window(site), "max" if has(site.node, Trait.PICKS) else "avg"
     settings = _in_relax(site, own) | {"ceil_mode": bool(site.setting("ceil_mode", 0))}
     if kind == "avg":
         settings["count_include_pad"] = bool(site.setting("count_include_pad", 0))
-    return getattr(op.nn, f"{kind}_pool{own.rank}d")(site.operands[0], own.kernel, **settings)
+    result = getattr(op.nn, f"{kind}_pool{own.rank}d")(site.operands[0], own.kernel, **settings)
+    return (
+        [result, _peak_places(site, own, settings["padding"], result)] if site.wants(1) else result
+    )
+
+
+def _peak_places(site: Import, own: Window, pads: Sequence[int], peaks: Expr) -> Expr:
+    """Where in the whole input each window first has its peak."""
+    site.require(math.prod(own.kernel) <= _MOST_UNROLLED, "its window is large")
+    order = range(own.rank)[:: -1 if site.setting("storage_order") else 1]
+
+    def element(at: Sequence[Expr], x: Expr, peak: Expr) -> Expr:
+        found, (batch, channel, *window), sizes = None, at, x.shape[2:]
+        for tap in reversed(list(np.ndindex(*own.kernel))):
+            axes = zip(window, own.strides, tap, own.dilations, pads, strict=False)
+            pixel = [n * step + k * gap - pad for n, step, k, gap, pad in axes]
+            near = [
+                tirx.max(tirx.min(n, size - 1), 0) for n, size in zip(pixel, sizes, strict=True)
+            ]
+            place = batch * x.shape[1] + channel
+            for axis in order:
+                place = place * sizes[axis] + near[axis]
+            tests = (a == b for a, b in zip(pixel, near, strict=True))
+            hit = tirx.all(x(batch, channel, *near) == peak(*at), *tests)
+            found = place if found is None else tirx.Select(hit, place, found)
+        return tirx.Cast("int64", found)
+
+    return site.compute(element, site.operands[0], peaks)
+
+
+def _pool_types(site: Site) -> list[tuple[str, Shape]]:
+    site.require(site.wants(1) and site.model.mentions(site.node.input))
+    return [(dtype, _shape(site)) for dtype in (site.dtype(), "int64")]
+
+
+def _folded(site: Import) -> Expr:
+    """A `Col2Im`: each pixel adds up what the windows that cover it have for it."""
+    sizes, own = site.numbers(1), Window(site, site.numbers(2))
+    axes = list(zip(own.kernel, own.strides, own.dilations, own.pads, own.reaches, strict=False))
+    spans = zip(sizes, axes, own.pads[own.rank :], strict=True)
+    counts = [(n + a + b - reach - 1) // step + 1 for n, (_, step, _, a, reach), b in spans]
+    columns = site.fitted(0, [*site.shape()[:2], math.prod(counts)])
+
+    def element(at: Sequence[Expr], x: Expr, *windows: Expr) -> Expr:
+        (batch, row, *pixel), column, tests, backs = at, 0, [], []
+        for place, count, (taps, step, gap, pad, reach) in zip(pixel, windows, axes, strict=True):
+            backs.append(te.reduce_axis((0, tirx.const(reach // step + 1, "int64")), "back"))
+            window = (place + pad) // step - backs[-1]
+            shift = place + pad - window * step
+            tests += [window >= 0, window < count, shift % gap == 0, shift <= reach]
+            row, column = row * taps + shift // gap, column * count + window
+        zero = tirx.const(0, x.dtype)
+        return te.sum(tirx.if_then_else(tirx.all(*tests), x(batch, row, column), zero), backs)
+
+    return site.compute(element, columns, sizes=counts)
+
+
+def _folded_shape(site: Site) -> Shape:
+    return [site.shape()[0], site.shape()[1] // math.prod(site.numbers(2)), *site.numbers(1)]
 
 
 def _peak_bounds(site: Site, x: list[Interval]) -> list[Interval | None]:
@@ -143,8 +202,13 @@ OPERATORS = [
     convolution("ConvTranspose", _PRODUCT | Trait.TRANSPOSED, 1, relax=_conv),
     fused("com.microsoft.FusedConv", _fused_conv),
     _window("AveragePool", Trait.STAYS_FINITE, relax=_pool, any_size=True),
-    _window("MaxPool", Trait.PICKS, bounds=_peak_bounds, relax=_pool, any_size=True),
+    _window(
+        "MaxPool", Trait.PICKS, types=_pool_types, bounds=_peak_bounds, relax=_pool, any_size=True
+    ),
     Operator("LpPool", Trait.WINDOW),
+    Operator(
+        "Col2Im", settings=(1, 2), extents=1, shape=_folded_shape, relax=_folded, any_size=True
+    ),
     Operator(
         "GlobalAveragePool",
         Trait.SUM | Trait.STAYS_FINITE,

@@ -4,6 +4,7 @@ import difflib
 import fnmatch
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
 
 from collage.backends.api import Backend, Calibration, Engine, FusionRule, Match
 from collage.backends.registry import UNTUNED, Lineup
@@ -36,6 +37,29 @@ class Catalog:
         self.pins = self._resolve(pins)
         self.candidates: list[Candidate] = []
         self._listed: set[tuple[str, Match]] = set()
+        self.bodies: dict[Match, list[Catalog]] = {}
+        """For each branch or loop that the executor can run, those of its subgraphs."""
+        for index in graph.bodies:
+            for match in self.offers[UNTUNED].exactly((index,)):
+                self._look_inside(match)
+
+    def _look_inside(self, match: Match) -> None:
+        """A subgraph gets no engine, nor a backend that has to prepare itself for a graph."""
+        backends = {
+            name: backend
+            for name, backend in self.lineup.backends.items()
+            if not isinstance(backend, Engine) and type(backend).prepare is Backend.prepare
+        }
+        chosen = tuple(name for name in self.lineup.chosen if name in backends)
+        lineup = replace(self.lineup, backends=backends, chosen=chosen)
+        graphs = self.graph.bodies[match.group.indices[0]]
+        inner = [Catalog(graph, lineup, self.target, {}) for graph in graphs]
+        gaps = (own.graph.nodes[index] for own in inner for index in sorted(own.gaps(backends)))
+        if node := next(gaps, None):
+            why = f": {node.opaque}" if node.opaque else ""
+            self.offers[UNTUNED].settle(match, f"only an engine can take {node.name!r}{why}")
+        else:
+            self.bodies[match] = inner
 
     @property
     def wide(self) -> list[Candidate]:

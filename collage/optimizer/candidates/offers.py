@@ -23,7 +23,7 @@ from collage.graph.form import Form
 from collage.graph.graph import Graph
 from collage.graph.group import Group
 from collage.graph.model import RELAX_DOMAIN
-from collage.graph.sizes import Undecided
+from collage.graph.sizes import Size, Undecided
 from collage.optimizer.candidates import generation, regions
 from collage.optimizer.candidates.matching import Matcher
 from collage.targets.base import Target
@@ -62,6 +62,12 @@ class Candidate:
     def guarded(self) -> bool:
         """Whether it may ask for the plain path."""
         return self.variant.guards or bool(self.variant.assumes)
+
+    @property
+    def assumes(self) -> tuple[Size, ...]:
+        """Sizes that it is right for only if none is negative. An engine takes any."""
+        nodes = () if isinstance(self.backend, Engine) else self.group.nodes
+        return tuple(margin for node in nodes for margin in node.assumes)
 
     @property
     def layouts(self) -> list[str]:
@@ -108,6 +114,12 @@ class Offers(ABC):
                 self.refusals[match] = refusal
         return self._candidates[match]
 
+    def settle(self, match: Match, variants: Sequence[Variant] | str) -> None:
+        """Give a match these variants in place of the backend's own, or this reason for none."""
+        if isinstance(variants, str):
+            self.refusals[match], variants = variants, ()
+        self._candidates[match] = [Candidate(self.backend, match, each) for each in variants]
+
     def narrow(self, match: Match, calibration: Calibration) -> list[Candidate]:
         """The further candidates that an error budget allows."""
         found, refusal = self._asked(match, calibration)
@@ -139,7 +151,7 @@ class Offers(ABC):
         except Exception as error:
             return [], f"its backend failed on it: {type(error).__name__}: {first_line(error)}"
         found = [Candidate(self.backend, match, v) for v in variants if self._in_range(v)]
-        if self.target.asynchronous and any(candidate.guarded for candidate in found):
+        if self.target.asynchronous and any(each.guarded or each.assumes for each in found):
             return [], "it needs a guard, and only a CPU has those"
         return list({c.identity: c for c in found}.values()), None
 

@@ -32,7 +32,8 @@ from collage.graph.graph import (
 from collage.graph.group import operands
 from collage.graph.indices import Indices
 from collage.graph.model import RELAX_DOMAIN, Model, calls_out, reads, subgraphs
-from collage.graph.operators import record
+from collage.graph.operators import Trait, record
+from collage.graph.operators.elementwise import stretched
 from collage.graph.randomness import is_random
 from collage.graph.relax import Import, filled, of_sizes
 from collage.graph.work import work_of
@@ -57,11 +58,11 @@ def import_model(model: Model, indices: Indices) -> Graph:
     for index, source in enumerate(model.nodes):
         outputs = tuple(name for name in source.output if name in used)
         graph.specs.update((name, model.spec(name)) for name in outputs)
-        bindings, opaque, work = [], None, work_of(source, model)
+        bindings, assumed, opaque, work = [], [], None, work_of(source, model)
         if all(symbol.given for symbol in sizes.symbols_in([work])):
             graph.work += work
         try:
-            bindings = importer.convert(source, outputs)
+            bindings, assumed = importer.convert(source, outputs)
         except _Opaque as reason:
             opaque = str(reason)
         except Exception as error:
@@ -69,6 +70,11 @@ def import_model(model: Model, indices: Indices) -> Graph:
             opaque = f"TVM cannot import it: {doubt}{first_line(error, 160)}"
         for name in outputs if opaque else ():
             importer.declare(name)
+        if control := model.control.get(source.name):
+            bodies = (
+                import_model(each.model, Indices(each.model, False)) for each in control.bodies
+            )
+            graph.bodies[index] = tuple(bodies)
         graph.nodes.append(
             Node(
                 index=index,
@@ -83,6 +89,7 @@ def import_model(model: Model, indices: Indices) -> Graph:
                 random=is_random(source, model),
                 symbols=model.mentions([*reads(source), *model.needs(source), *outputs]),
                 finds=model.finds(source),
+                assumes=tuple(dict.fromkeys(assumed)),
             )
         )
     graph.specs.update((name, model.spec(name)) for name in model.outputs)
@@ -103,12 +110,17 @@ class _Importer:
         kind = relax.AnyType() if spec.opaque else relax.TensorType(in_tir(spec.dims), spec.dtype)
         self.graph.variables[name] = relax.Var(f"v{len(self.graph.variables)}", kind)
 
-    def convert(self, node: onnx.NodeProto, outputs: tuple[str, ...]) -> list[tuple[Var, Expr]]:
+    def convert(
+        self, node: onnx.NodeProto, outputs: tuple[str, ...]
+    ) -> tuple[list[tuple[Var, Expr]], list[sizes.Size]]:
+        """Its bindings, and the sizes that those assume are not negative."""
         if calls_out(node):
             raise _Opaque("it calls out of the function")
-        if node.domain and (why := self.model.left_whole.get(node.name)):
-            raise _Opaque(f"only an engine has this form of {node.op_type}: {why}")
+        if node.name in self.model.control:
+            raise _Opaque("it runs its subgraphs by jumps")
         known = record(node).relax or (not node.domain and node.op_type in self.converters)
+        if (node.domain or not known) and (why := self.model.left_whole.get(node.name)):
+            raise _Opaque(f"only an engine has this form of {node.op_type}: {why}")
         unknown = not known or any(subgraphs(node))
         if unknown and node.domain != RELAX_DOMAIN:
             raise _Opaque(f"TVM has no {node.op_type} operator")
@@ -127,8 +139,8 @@ class _Importer:
 
     def _bindings(
         self, node: onnx.NodeProto, outputs: tuple[str, ...], operand: Callable[[str], Expr]
-    ) -> list[tuple[Var, Expr]]:
-        raw, results = self._translate(node, operand)
+    ) -> tuple[list[tuple[Var, Expr]], list[sizes.Size]]:
+        raw, results, assumed = self._translate(node, operand)
         by_name = dict(zip(node.output, results, strict=False))
         bindings, variables = self._tidy(raw, [by_name[name] for name in outputs])
         for name, variable in zip(outputs, variables, strict=True):
@@ -136,7 +148,7 @@ class _Importer:
             if (shape_of(variable), dtype_of(variable)) != (spec.shape, spec.dtype):
                 raise _Opaque(f"TVM imports {name!r} with another type than {spec.describe()}")
         self.graph.variables.update(zip(outputs, variables, strict=True))
-        return bindings
+        return bindings, assumed
 
     def _is_respelled(self, name: str) -> bool:
         """Whether TVM has other formulas for a value's sizes, which it may not see are equal."""
@@ -152,14 +164,14 @@ class _Importer:
 
     def _translate(
         self, node: onnx.NodeProto, operand: Callable[[str], Expr]
-    ) -> tuple[list[relax.Binding], list[Expr]]:
+    ) -> tuple[list[relax.Binding], list[Expr], list[sizes.Size]]:
         builder = self.builder
         builder._begin_binding_block()
         try:
             inputs = onnx_frontend.onnx_input(operand(n) if n else None for n in node.input)
             with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
                 warnings.simplefilter("ignore")
-                site = Import(node, self.model, list(inputs), self._derive)
+                site = Import(node, self.model, list(inputs), self._derive, builder)
                 if node.domain == RELAX_DOMAIN:
                     result = wrapped.unpack(node, site.operands, builder)
                 else:
@@ -168,6 +180,7 @@ class _Importer:
                     settings = self.frontend._parse_attr(node.attribute)
                     settings["tvm_custom"] = {"name": "node", "num_outputs": len(node.output)}
                     opset = self.model.opsets[""]
+                    inputs = onnx_frontend.onnx_input(site.operands)
                     result = self.frontend._convert_operator(node.op_type, inputs, settings, opset)
             if not isinstance(result, relax.Tuple | list | tuple):
                 result = builder.emit(result)
@@ -176,7 +189,7 @@ class _Importer:
             results = [builder.emit(item) for item in result]
         finally:
             block = builder._end_block()
-        return list(block.bindings), results
+        return list(block.bindings), results, site.assumed
 
     def _operand(self, name: str) -> Expr:
         if name in self.model.sized:
@@ -279,6 +292,10 @@ def _by_record(site: Import) -> Expr | Sequence[Expr] | None:
         site.require(own.any_size, f"TVM's {site.node.op_type} is used only with fixed sizes")
         fits = not callable(own.any_size) or own.any_size(site)
         site.require(fits, "it is not valid, or not the same, for every size of its inputs")
+        if Trait.ELEMENTWISE in own.traits:
+            site.operands = [
+                stretched(site, at) if n else None for at, n in enumerate(site.node.input)
+            ]
     return own.relax(site) if own.relax else None
 
 

@@ -145,7 +145,7 @@ def _with_data(
 
 
 def _measured_on(job: Job, measured: list[Arrays], rest: list[Arrays]) -> Job:
-    points.record(job.model, measured)
+    job = replace(job, notes=(*job.notes, *points.record(job.model, measured)))
     return replace(job, points=measured, samples=[*measured, *rest])
 
 
@@ -173,5 +173,6 @@ def _needs_sizes(model: Model) -> bool:
     return (
         any(isinstance(size, str) for name in names for size in model.spec(name).shape or ())
         or any(model.spec(name).shape is None for name in model.inputs)
+        or any(has(node, Trait.CONTROL) for node in model.nodes)
         or any(record(n).spelling or (n.domain and record(n).types) for n in model.nodes)
     )

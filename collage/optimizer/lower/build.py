@@ -12,7 +12,7 @@ from collage.graph import layout
 from collage.optimizer.candidates.offers import Candidate
 from collage.optimizer.lower.last_rows import tail
 from collage.optimizer.lower.program import ProgramWriter
-from collage.optimizer.lower.steps import Lowering, Piece, Port, Step, with_conversions
+from collage.optimizer.lower.steps import Lowering, Piece, Port, Step, every, with_conversions
 from collage.runtime import host
 from collage.runtime.program import Program
 from collage.workers import forked
@@ -47,7 +47,7 @@ class Builder:
     ) -> None:
         """Compile ahead, on every core. A failure is raised when its piece is linked."""
         listed = [self._lower(piece) for piece in pieces]
-        distinct = {step.symbol: step for steps in listed for step in steps}
+        distinct = {step.symbol: step for steps in listed for step in every(steps)}
         due = [step for step in distinct.values() if self._is_due(step)]
         jobs = [functools.partial(self._compile, step) for step in due]
         shown = max(len(listed) - len(due), 0)
@@ -90,14 +90,16 @@ class Builder:
         self.compile([*pieces, *rivals])
         self._objects |= {s.symbol: self._compile(s) for s in first if self._is_due(s)}
         steps = [*first, *(step for piece in pieces for step in self._steps[piece])]
-        for key in (*pieces, *(step.symbol for step in steps)):
+        for key in (*pieces, *(step.symbol for step in every(steps))):
             if key in self._faults:
                 raise BuildError(self._faults[key])
         graph = self.lowering.graph
         writer = ProgramWriter(graph, inputs, tail(graph, steps, outputs), self.lowering.batching)
         for step in steps:
             writer.add(step)
-        symbols = (s.symbol for s in (*(s for each in rivals for s in self._steps[each]), *steps))
+        symbols = (
+            s.symbol for s in every([*(s for each in rivals for s in self._steps[each]), *steps])
+        )
         library = self._library(tuple(s for s in dict.fromkeys(symbols) if s in self._objects))
         return writer.finish(outputs, library)
 

@@ -7,14 +7,26 @@ from dataclasses import replace
 from collage.backends.api import ExternalKernel, TirKernel, View
 from collage.graph import form, sizes
 from collage.graph.graph import Graph
+from collage.graph.layout import PLAIN
 from collage.graph.sizes import Size, Symbol
-from collage.optimizer.lower.assembler import Assembler
+from collage.optimizer.lower.assembler import Assembler, Label
+from collage.optimizer.lower.control import ControlWriter
 from collage.optimizer.lower.last_rows import Tail
 from collage.optimizer.lower.stacks import Stacker, widths
-from collage.optimizer.lower.steps import Port, Step
+from collage.optimizer.lower.steps import Jumps, Port, Step
 from collage.runtime import state
 from collage.runtime.packing import Weight
-from collage.runtime.program import ENDS, LANDING, Buffer, External, Found, Jump, Program, Result
+from collage.runtime.program import (
+    ENDS,
+    LANDING,
+    READ,
+    Buffer,
+    External,
+    Found,
+    Jump,
+    Program,
+    Result,
+)
 from collage.runtime.spec import TensorSpec
 
 
@@ -22,7 +34,9 @@ class ProgramWriter:
     def __init__(
         self, graph: Graph, inputs: Sequence[Port], tail: Tail | None = None, batching: bool = False
     ) -> None:
-        self._graph, self._inputs, self._tail, self._batching = graph, inputs, tail, batching
+        self._outermost, self._inputs, self._tail, self._batching = graph, inputs, tail, batching
+        self._graph = graph
+        """That of the body that is being written, if one is."""
         self._cut: dict[Port, int] = {}
         self.code = Assembler()
         self._symbols: dict[str, None] = {}
@@ -31,6 +45,7 @@ class ProgramWriter:
         self._compact: set[str] = set()
         """The values that some step reads or writes with no spare rows."""
         self._stacker = Stacker()
+        self._checked: set[sizes.Size] = set()
         self.values = {port: self._value(port) for port in inputs}
         """The operand of each."""
         for operand in self.values.values():  # so that a call can be made again with no new copy
@@ -41,23 +56,30 @@ class ProgramWriter:
         if step.shared and step.outputs[0] in self.values:
             return
         self._compact |= {name for name, _ in (*step.inputs, *step.outputs)} - set(step.roomy)
+        for margin in [margin for margin in step.assumes if margin not in self._checked]:
+            code.call(READ, [code.size(margin)], "margin")
+            self._checked.add(margin)
         if isinstance(kernel, View):
             (source,), (result,) = step.inputs, step.outputs
             shape = [self._size(step, size) for size in self._type(result).shape or ()]
             self.values[result] = code.view(self._operand(step, source), shape, step.offset)
             return
         self._symbols |= dict.fromkeys(symbol.name for symbol in (*step.symbols, *step.finds))
+        if isinstance(kernel, Jumps):
+            self._jumps(step, kernel)
+            return
         operands, symbol, forms = list[int](), step.symbol, dict(step.inputs)
         if isinstance(kernel, ExternalKernel):
             symbol = f"collage.external.{len(self._externals)}"
-            self._externals.append(External(symbol, kernel.runtime, kernel.blob, kernel.weights))
+            weights = tuple(self._outermost.source_in(self._graph, n) for n in kernel.weights)
+            self._externals.append(External(symbol, kernel.runtime, kernel.blob, weights))
             self._replays |= {symbol: kernel.replay} if kernel.replay else {}
         else:
             operands += [code.size(self._size(step, each.dim)) for each in step.symbols]
             operands += [self._room(self._graph.caches[name].past) for name in step.roomy]
         for item in kernel.arguments:
             if isinstance(item, Weight):
-                operands.append(code.weight(item))
+                operands.append(self._weight(item))
             else:
                 operands.append(self._operand(step, (item, forms[item])))
         late = [port for port in step.outputs if self._is_late(port, step)]
@@ -71,6 +93,9 @@ class ProgramWriter:
         self._note_rows(step)
         if step.finds:
             code.end_segment()
+        for found in sizes.ordered(step.finds) if step.most is None else ():
+            if found.high < 2**31:  # which an engine does not know
+                code.call(READ, [code.size(int(found.high) - found.dim)], "margin")
         for port in (port for port in late if self._graph.consumers[port[0]]):
             cell, self.values[port] = self.values[port], self._value(port)
             code.call(LANDING, (cell, self.values[port]))
@@ -78,9 +103,7 @@ class ProgramWriter:
     def finish(self, outputs: Sequence[Port], library: bytes) -> Program:
         code = self.code
         for port in outputs:
-            if port not in self.values:
-                array = self._graph.constants[port[0]]
-                self.values[port] = code.weight(Weight(port[0], array.shape, array.dtype.name))
+            self.values[port] = self._held(*port)
             code.keep(self.values[port])
         segments = code.finish()
         jumps = any(isinstance(each.result, Jump) for each in code.instructions)
@@ -117,6 +140,39 @@ class ProgramWriter:
         if step.multiplies:
             shape = self._type(step.outputs[0]).dims
             self._stacker.add_product(step.symbols, shape, step.multiplies)
+
+    def _jumps(self, step: Step, kernel: Jumps) -> None:
+        """Inside one jump that is never taken, by which a profile knows the node's instructions."""
+        graph, node, end = self._graph, kernel.node, Label()
+        self.code.jump(end, unless=self.code.size(1))
+        for each in kernel.first:
+            self.add(each)
+
+        def body(number: int, given: dict[str, int]) -> list[int]:
+            outer = self._graph, self.values, self._checked
+            captured = graph.model.control[node.name].bodies[number].captured
+            given = given | {name: self._held(name) for name in captured}
+            self._graph, self._checked = graph.bodies[node.index][number], set(self._checked)
+            self.values = {(name, PLAIN): operand for name, operand in given.items()}
+            for each in kernel.bodies[number]:
+                self.add(each)
+            results = list(map(self._held, self._graph.model.outputs))
+            self._graph, self.values, self._checked = outer
+            return results
+
+        results = ControlWriter(self.code, graph, node, self._held, body).write()
+        self.values |= {(n, PLAIN): at for n, at in zip(node.source.output, results, strict=True)}
+        self.code.place(end)
+
+    def _held(self, name: str, form: str = PLAIN) -> int:
+        if (name, form) in self.values:
+            return self.values[name, form]
+        array = self._graph.constants[name]
+        return self._weight(Weight(name, array.shape, array.dtype.name))
+
+    def _weight(self, weight: Weight) -> int:
+        source = self._outermost.source_in(self._graph, weight.source)
+        return self.code.weight(replace(weight, source=source))
 
     def _in_place(self, outputs: Sequence[str]) -> dict[str, int]:
         return {

@@ -1,8 +1,9 @@
 """The calls that a program makes."""
 
 import functools
+import itertools
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,11 @@ from collage.backends.api import (
 from collage.backends.registry import UNTUNED, Lineup
 from collage.backends.shared import precision
 from collage.backends.shared.stacking import StackedKernel
+from collage.backends.tiled.codegen.writer import Writer
 from collage.cache import digest
 from collage.graph import layout, sizes
 from collage.graph.form import Form, stored
-from collage.graph.graph import Graph, in_tir
+from collage.graph.graph import Graph, Node, in_tir
 from collage.graph.sizes import Symbol
 from collage.optimizer.candidates.offers import Candidate
 from collage.optimizer.lower import callbacks, guards, stacks
@@ -70,9 +72,31 @@ Piece = Candidate | Conversion
 
 
 @dataclass(frozen=True)
+class PlacedBody:
+    """A subgraph's placement. A node's variant has one for each as its settings."""
+
+    pieces: tuple[Piece, ...]
+    lowering: "Lowering"
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [piece for piece in self.pieces if isinstance(piece, Candidate)]
+
+
+@dataclass(frozen=True)
+class Jumps:
+    """In place of a kernel: a node that runs the steps of its bodies."""
+
+    node: Node
+    first: Sequence["Step"]
+    """These make tensors of the inputs that are only sizes."""
+    bodies: Sequence[Sequence["Step"]]
+
+
+@dataclass(frozen=True)
 class Step:
     symbol: str
-    kernel: Kernel
+    kernel: Kernel | Jumps
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     scratch: Mapping[Port, Buffer] = field(default_factory=dict)
@@ -96,6 +120,21 @@ class Step:
     """Its sizes, outermost first, if it treats each row along them by itself."""
     multiplies: Mapping[str, int] = field(default_factory=dict)
     """If so, the bytes of each weight that it multiplies them by."""
+    assumes: tuple[sizes.Size, ...] = ()
+    """Sizes that are checked before it, and must not be negative."""
+
+
+def every(steps: Iterable[Step]) -> Iterator[Step]:
+    """With those inside them."""
+    for step in steps:
+        yield step
+        if isinstance(step.kernel, Jumps):
+            yield from every(itertools.chain(step.kernel.first, *step.kernel.bodies))
+
+
+def bodies_of(piece: Piece) -> Sequence[PlacedBody]:
+    own = piece.variant.settings if isinstance(piece, Candidate) else None
+    return [body for body in own if isinstance(body, PlacedBody)] if type(own) is tuple else ()
 
 
 def with_conversions(
@@ -149,6 +188,7 @@ class Lowering:
                 identity: Any = (spec.describe(), piece.source, piece.layout, points)
             else:
                 identity = (piece.identity, self.versions[piece.backend.name])
+                identity += tuple(list(map(b.lowering.symbol, b.pieces)) for b in bodies_of(piece))
             self._symbols[piece] = f"k{digest(self._base, identity)}{ending}"
         return self._symbols[piece]
 
@@ -163,6 +203,8 @@ class Lowering:
             symbols = self.symbols(piece)
             step = Step(self.symbol(piece), kernel, piece.inputs, piece.outputs, {}, symbols)
             return [replace(step, elementwise=self._elementwise(step))]
+        if bodies := bodies_of(piece):
+            return [self._jumps(piece, bodies)]
         kernel = piece.backend.lower(piece.match, piece.variant, self.target)
         _check_kernel(kernel, piece)
         if piece.variant.one_thread and isinstance(kernel, TirKernel):
@@ -173,6 +215,7 @@ class Lowering:
         finds = frozenset(symbol for node in piece.group.nodes for symbol in node.finds)
         ports = piece.inputs, piece.outputs
         step = Step(self.symbol(piece), kernel, *ports, {}, piece.group.symbols, finds)
+        step = replace(step, assumes=piece.assumes)
         if isinstance(kernel, TirKernel) and not self.target.asynchronous:
             step = replace(step, roomy=piece.variant.roomy)
         checks = [
@@ -181,8 +224,8 @@ class Lowering:
         ]
         step = self._with_rows(replace(step, guards=piece.variant.guards), piece)
         if isinstance(kernel, TirKernel) and kernel.count:
-            checks.append(_counting(step, replace(kernel, build=kernel.count)))
-            step = replace(step, finds=frozenset())
+            counting, step = _counting(step, kernel)
+            checks.append(counting)
         if isinstance(kernel, precision.MaskedKernel):
             return self._masked(step, kernel)
         if isinstance(kernel, StackedKernel):
@@ -227,6 +270,28 @@ class Lowering:
     def _is_plain(self, step: Step) -> bool:
         layouts = {Form(form).layout for _, form in (*step.inputs, *step.outputs)}
         return layouts == {layout.PLAIN} and not self.target.asynchronous
+
+    def _jumps(self, candidate: Candidate, bodies: Sequence[PlacedBody]) -> Step:
+        (node,), model = candidate.group.nodes, self.graph.model
+        starts = getattr(model.control[node.name], "starts", ())
+        first = [self._of_sizes(name) for name in dict.fromkeys(starts) if name in model.sized]
+        steps = [[s for piece in b.pieces for s in b.lowering.steps(piece)] for b in bodies]
+        edges = candidate.inputs, candidate.outputs, {}, candidate.group.symbols
+        return Step(self.symbol(candidate), Jumps(node, first, steps), *edges)
+
+    def _of_sizes(self, name: str) -> Step:
+        array, dtype = self.graph.model.sized[name], self.graph.model.spec(name).dtype
+        symbols, port = sizes.ordered(sizes.symbols_in(array.flat)), (name, layout.PLAIN)
+
+        def build() -> Any:
+            result = (k := Writer(symbols)).argument(array.shape, dtype)
+            for at, size in enumerate(in_tir(array.flat)):
+                k.store(result + at, tirx.Cast(dtype, size))
+            return k.finish()
+
+        symbol = f"k{digest(self._base, str(array.tolist()), dtype)}"
+        scratch = {port: Buffer(array.shape, dtype)}
+        return Step(symbol, TirKernel([], build), (), (port,), scratch, symbols)
 
     def _with_safe_indices(self, step: Step, candidate: Candidate) -> list[Step]:
         """A guard cannot stop the kernel, so that reads a safe copy, and a flag tells the host."""
@@ -311,11 +376,16 @@ class Lowering:
         return self.target.schedule(te.create_prim_func([*variables, source, result]))
 
 
-def _counting(step: Step, kernel: TirKernel) -> Step:
-    """The step that finds the size of another's outputs."""
+def _counting(step: Step, kernel: TirKernel) -> tuple[Step, Step]:
+    """The step that finds the size of another's outputs, and that other."""
+    assert kernel.count
     (found,), known = step.finds, tuple(each for each in step.symbols if each not in step.finds)
-    most = int(min(found.high, 2**31))
-    return Step(f"{step.symbol}_count", kernel, step.inputs, (), {}, known, step.finds, most)
+    notes = {(f"{found}/notes", ""): Buffer((kernel.notes,), "int64")} if kernel.notes else {}
+    edges, most = (step.inputs, tuple(notes), notes), int(min(found.high, 2**31 - 1))
+    counter = replace(kernel, build=kernel.count)
+    first = Step(f"{step.symbol}_count", counter, *edges, known, step.finds, most)
+    kernel = replace(kernel, arguments=[*kernel.arguments, *(name for name, _ in notes)])
+    return first, replace(step, kernel=kernel, inputs=(*step.inputs, *notes), finds=frozenset())
 
 
 def _serial(build: Callable[[], Any]) -> Any:

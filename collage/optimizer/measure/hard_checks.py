@@ -115,7 +115,7 @@ class HardChecker:
 
     def _fetch(self, due: list[Candidate], likely: Iterable[Candidate]) -> None:
         """Have the real values at these candidates' edges, which the hard ones are made from."""
-        if all(name in self._values for name in self._maker.names(due)):
+        if self._maker.serves(self._values, due):
             return
         wanted, room = list(due), _ELEMENTS_KEPT
         for group, candidate in {c.group: c for c in likely}.items():
@@ -123,7 +123,7 @@ class HardChecker:
                 break
             wanted.append(candidate)
         self._values = {}
-        self._values = self._maker.values(self._sample, wanted)
+        self._values = self._maker.busy_values(self._sample, wanted)
 
     def _make_calls(self, group: Group) -> dict[str, Check]:
         call, sizes = self._maker.real_call(group, self._values)

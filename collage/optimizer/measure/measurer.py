@@ -162,7 +162,7 @@ class Measurer:
 
     def _fetched(self, pieces: list[Piece]) -> Arrays:
         """The reference is slow to load, so each run keeps what smaller groups may need."""
-        if all(name in self._values for name in self.maker.names(pieces)):
+        if self.maker.serves(self._values, pieces):
             return self._values
         specs, room = self.builder.lowering.graph.specs, _VALUES_KEPT
         groups = (piece.group for piece in pieces if isinstance(piece, Candidate))
@@ -176,7 +176,7 @@ class Measurer:
             for name in sorted(sizes, key=sizes.__getitem__)
             if (room := room - sizes[name]) > 0
         ]
-        values = self.maker.values(self.sample, pieces, more)
+        values = self.maker.busy_values(self.sample, pieces, more)
         fits = sum(getattr(value, "nbytes", 0) for value in values.values()) <= 2 * _VALUES_KEPT
         self._values = values if fits else {name: values[name] for name in more}
         return values

@@ -8,8 +8,10 @@ from collage.graph.form import Form, arranged, as_stored, restored
 from collage.graph.group import Group
 from collage.graph.sizes import measure
 from collage.optimizer.accuracy.emulation import narrow_check
-from collage.optimizer.accuracy.reference import Reference
+from collage.optimizer.accuracy.provoked import provoked
+from collage.optimizer.accuracy.reference import OnnxRuntimeReference, Reference
 from collage.optimizer.accuracy.tolerance import allowance
+from collage.optimizer.candidates.offers import Candidate
 from collage.optimizer.lower.build import Builder
 from collage.optimizer.lower.steps import Conversion, Piece
 from collage.runtime.compare import Tolerance
@@ -17,6 +19,8 @@ from collage.runtime.jobs import Check, Trial
 from collage.runtime.program import Program
 from collage.runtime.sizes import Sizes
 from collage.runtime.spec import Arrays
+
+_PROVOKED = "collage/provoked/"
 
 
 class TrialMaker:
@@ -37,8 +41,42 @@ class TrialMaker:
         """What the reference has for those `names` on this sample, and for `more`."""
         return self._reference.values(sample, list(dict.fromkeys([*self.names(pieces), *more])))
 
+    def busy_values(
+        self, sample: Arrays, pieces: Sequence[Piece], more: Sequence[str] = ()
+    ) -> Arrays:
+        """With others as well, for the pieces that have no work since a node has found nothing."""
+        values = self.values(sample, pieces, more)
+        idle = self.names(piece for piece in pieces if self._is_idle(piece, values))
+        if idle and (model := provoked(self._graph.model)):
+            (found,) = OnnxRuntimeReference(model, self._threads).attempts([sample], idle)
+            values |= {
+                _PROVOKED + n: found[n] if isinstance(found, dict) else values[n] for n in idle
+            }
+        return values
+
+    def serves(self, values: Arrays, pieces: Sequence[Piece]) -> bool:
+        """Whether `busy_values` would give these pieces nothing more."""
+        if not all(name in values for name in self.names(pieces)):
+            return False
+        idle = self.names(piece for piece in pieces if self._is_idle(piece, values))
+        return all(_PROVOKED + name in values for name in idle)
+
+    def _is_idle(self, piece: Piece | Group, values: Arrays) -> bool:
+        group = piece.group if isinstance(piece, Candidate) else piece
+        symbols = group.symbols if isinstance(group, Group) else self._lowering.symbols(group)
+        finds = isinstance(group, Group) and any(node.finds for node in group.nodes)
+        return not finds and 0 in measure((s for s in symbols if not s.given), values).values()
+
+    def _seen(self, piece: Piece | Group, values: Arrays) -> Arrays:
+        """The values that it is tried on."""
+        others = {
+            n.removeprefix(_PROVOKED): v for n, v in values.items() if n.startswith(_PROVOKED)
+        }
+        return others if others and self._is_idle(piece, values) else values
+
     def real_call(self, group: Group, values: Arrays) -> tuple[Check, Sizes]:
         """A group's part of the reference's values, in plain forms, and its sizes there."""
+        values = self._seen(group, values)
         inputs, expected = ({n: values[n] for n in side} for side in (group.inputs, group.outputs))
         nodes, sizes = [node.source for node in group.nodes], measure(group.symbols, values)
         call = inputs, expected, self._tolerance
@@ -53,6 +91,8 @@ class TrialMaker:
         self, piece: Piece, values: Arrays, memo: dict[Any, Any], rivals: Sequence[Piece] = ()
     ) -> Trial:
         """A piece alone, built as it would be in the module. `memo` goes with `values`."""
+        if (seen := self._seen(piece, values)) is not values:
+            values, memo = seen, memo.setdefault(_PROVOKED, {})
         trial = self.without_data(piece, values, rivals)
         for name, form in (*piece.inputs, *piece.outputs):
             if (name, form) not in memo:
@@ -77,7 +117,8 @@ class TrialMaker:
 
     def without_data(self, piece: Piece, values: Arrays, rivals: Sequence[Piece] = ()) -> Trial:
         """A piece alone, at the sizes that `values` have."""
-        program, sizes = self.program(piece, rivals), measure(self._lowering.symbols(piece), values)
+        sizes = measure(self._lowering.symbols(piece), self._seen(piece, values))
+        program = self.program(piece, rivals)
         work = 0.0 if isinstance(piece, Conversion) else sum(n.work for n in piece.group.nodes)
         return Trial(program, self._weights(program), {}, {}, self._tolerance, sizes, work)
 

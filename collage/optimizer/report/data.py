@@ -13,7 +13,7 @@ from collage.graph.graph import Graph
 from collage.graph.group import Group
 from collage.optimizer.candidates.catalog import Catalog
 from collage.optimizer.candidates.offers import Candidate
-from collage.optimizer.lower.steps import Conversion, Lowering
+from collage.optimizer.lower.steps import Conversion, Lowering, bodies_of
 from collage.optimizer.placement.levels import Search
 from collage.optimizer.placement.placer import Placement
 from collage.optimizer.placement.ranges import Span
@@ -168,6 +168,7 @@ def _names(group: Group) -> list[str]:
 
 
 def _describe(candidate: Candidate) -> dict[str, Any]:
+    inside = [list(map(_describe, body.candidates)) for body in bodies_of(candidate)]
     return {
         "backend": candidate.backend.name,
         "pattern": candidate.match.pattern,
@@ -176,6 +177,7 @@ def _describe(candidate: Candidate) -> dict[str, Any]:
         "precision": precision_of(candidate),
         **({"rounding": narrow.method} if (narrow := candidate.variant.narrow) else {}),
         "nodes": _names(candidate.group),
+        **({"bodies": inside} if inside else {}),
     }
 
 

@@ -44,4 +44,6 @@ def drop_unread(model: Model) -> None:
         else:
             model.replace(node)
     model.constants = {name: array for name, array in model.constants.items() if name in needed}
-    model.symbols[:] = [s for s in model.symbols if s.given or model.producer(s.anchor)]
+    model.symbols[:] = [
+        s for s in model.symbols if s.anchor in model.inputs or s.given or model.producer(s.anchor)
+    ]

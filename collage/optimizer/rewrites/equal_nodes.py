@@ -19,11 +19,16 @@ class EqualNodes(Rule):
     def matches(self, node: onnx.NodeProto) -> bool:
         return not node.domain and not has(node, Trait.PAIRED)
 
+    def operand(self, name: str) -> object:
+        """Equal for inputs that are known to have the same elements."""
+        return name
+
     def rewrite(self, r: Rewrite) -> None:
         node, model = r.node, r.model
         r.require(not is_random(node, model) and not model.finds(node))
         settings = sorted(attribute.SerializeToString() for attribute in node.attribute)
-        key = (node.op_type, tuple(node.input), tuple(map(bool, node.output)), *settings)
+        operands = tuple(map(self.operand, node.input))
+        key = (node.op_type, operands, tuple(map(bool, node.output)), *settings)
         r.require((twin := self._first.setdefault(key, node)) is not node, "it is the first")
         r.require(not any(map(model.is_fixed, node.output)), "its result must keep its name")
         for name, other in zip(node.output, twin.output, strict=True):

@@ -13,6 +13,7 @@ from collage.errors import ModelError, UnavailableError, first_line
 from collage.graph.model import RELAX_DOMAIN, Model, reads
 from collage.graph.operators import Trait, has, record
 from collage.graph.site import UNKNOWN, Site
+from collage.graph.sizes import Dim, Size, bounds
 from collage.runtime.externals import onnxruntime as engine
 from collage.runtime.spec import NATIVE_DTYPES, Arrays
 
@@ -91,14 +92,27 @@ def _by_engine(alone: onnx.ModelProto, model: Model) -> Iterator[tuple[str, onnx
 
 
 def name_unknown_sizes(node: onnx.NodeProto, model: Model) -> None:
-    """Each size of the node's outputs that is still unknown becomes a symbol of its own."""
+    """Each size of the node's outputs that is still unknown becomes a symbol."""
+    most, only = None, None
+    with contextlib.suppress(*UNKNOWN):
+        most = (limit := record(node).most) and limit(Site(node, model))
     for spec in map(model.spec, filter(None, node.output)):
         if spec.opaque and spec.shape is not None and spec.dtype in NATIVE_DTYPES:
-            sizes = enumerate(spec.shape)
-            shape = [
-                model.found_size(spec.name, at) if isinstance(n, str) else n for at, n in sizes
-            ]
+            shape = list(spec.shape)
+            for at in (at for at, size in enumerate(shape) if isinstance(size, str)):
+                if most is not None and only is None:
+                    only = _at_most(model, spec.name, at, most)
+                shape[at] = model.found_size(spec.name, at) if only is None else only
             model.set_shape(spec.name, model.types[spec.name].tensor_type.elem_type, shape)
+
+
+def _at_most(model: Model, anchor: str, axis: int, most: Size) -> Size:
+    if most == 0:
+        return 0
+    size = model.found_size(anchor, axis, high=bounds(most)[1])
+    if isinstance(most, Dim) and isinstance(gap := size - most, Dim):
+        model.symbols[-1].ceilings = ((gap, 0),)
+    return size
 
 
 def evaluate(node: onnx.NodeProto, model: Model, feed: Arrays) -> list[Any]:

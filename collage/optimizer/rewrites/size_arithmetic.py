@@ -49,6 +49,7 @@ class SizeArithmetic(Rule):
             own = f"collage/known/{name}" if stays else name
             model.types[own] = model.types[name]
             if name in symbolic:
+                model.sized |= {own: value} if stays else {}  # where a subgraph's body looks for it
                 own = self._first.setdefault((model.spec(name).describe(), *value.flat), own)
             (model.sized if name in symbolic else model.constants)[own] = value
             model.redirect(name, own)

@@ -16,7 +16,15 @@ import numpy as np
 from collage.errors import DeviceError, GuardFailed, UnavailableError
 from collage.runtime.cuda import api as cuda_api
 from collage.runtime.cuda.caller import Caller
-from collage.runtime.cuda.memory import ALIGNMENT, DLPACK_CUDA, TO_HOST, Growing, Memory, aligned, span
+from collage.runtime.cuda.memory import (
+    ALIGNMENT,
+    DLPACK_CUDA,
+    TO_HOST,
+    Growing,
+    Memory,
+    aligned,
+    span,
+)
 from collage.runtime.cuda.replay import Replay, launch_on
 from collage.runtime.cuda.transfers import Transfers
 from collage.runtime.device import Device

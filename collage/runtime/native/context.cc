@@ -232,6 +232,9 @@ Status Context::perform(const Instruction& step, int64_t* result) {
 // Acts on an instruction's result, unless that is a jump.
 Status Context::conclude(const Instruction& step, int64_t result) {
   if (step.result == Instruction::kGuard && result) return fail(kGuardFailed, "A guard failed on these values.");
+  if (step.result == Instruction::kMargin && result < 0) {
+    return fail(kOutOfRange, "One of the model's operators has no kernel for the sizes that reach it.");
+  }
   if (step.result == Instruction::kSize) {
     if (result < 0 || result > sizes[step.most]) {
       return fail(kOutOfRange, "A size found at run time is %ld, outside 0..%ld.", result, sizes[step.most]);

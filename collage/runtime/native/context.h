@@ -24,7 +24,7 @@ struct Operand {
 
 struct Instruction {
   enum Action { kCall, kCopy, kRead, kEnds };
-  enum Result { kUnused, kGuard, kSize, kJump };
+  enum Result { kUnused, kGuard, kMargin, kSize, kJump };
   List operands;
   int64_t starts;  // the segment that is laid out first, or -1
   int64_t action, result;

@@ -16,7 +16,7 @@ from collage.runtime.context import Action
 from collage.runtime.device import Device
 from collage.runtime.native.library import native
 from collage.runtime.native.table import Table
-from collage.runtime.program import BUILT_IN, LANDING, Program
+from collage.runtime.program import BUILT_IN, LANDING, Jump, Program
 from collage.runtime.sizes import Sizes
 from collage.runtime.spec import Arrays
 
@@ -108,9 +108,16 @@ class Frame:
         return native().address(self.context, operand) or 0
 
     def calls(self) -> list[Action]:
-        """One for each kernel and external. What is built in goes with the call before it."""
-        listed = self.code.program.instructions
-        starts = [at for at, instruction in enumerate(listed) if instruction.symbol not in BUILT_IN]
+        """One for each kernel and external, and for all that a jump passes over.
+
+        What is built in goes with the call before it.
+        """
+        listed, starts, until = self.code.program.instructions, [], 0
+        for at, instruction in enumerate(listed):
+            jump = instruction.result if isinstance(instruction.result, Jump) else None
+            if at >= until and (jump or instruction.symbol not in BUILT_IN):
+                starts.append(at)
+                until = jump.target if jump else 0
         spans = itertools.pairwise([0, *starts[1:], len(listed)] if starts else [])
         return [functools.partial(self.run, *span) for span in spans]
 

@@ -23,7 +23,8 @@ from collage.runtime.spec import Size
 
 _KINDS = ("block", "weight", "cell", "size")
 _ACTIONS = {COPY: 1, READ: 2, ENDS: 3}
-_UNUSED, _GUARD, _SIZE, _JUMP = range(4)
+_MEANINGS = {None: 0, "guard": 1, "margin": 2}
+_SIZE, _JUMP = 3, 4
 
 
 class Places:
@@ -96,7 +97,7 @@ class Table:
             case Jump(target):
                 result = _JUMP, target, 0
             case meaning:
-                result = _GUARD if meaning else _UNUSED, 0, 0
+                result = _MEANINGS[meaning], 0, 0
         starts = -1 if instruction.starts is None else instruction.starts
         action = _ACTIONS.get(instruction.symbol, 0)
         return [*counted(instruction.operands), starts, action, *result]

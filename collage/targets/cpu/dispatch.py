@@ -1,6 +1,8 @@
 """Relax operators that TVM's legalization leaves or gets wrong, as TIR calls for a CPU."""
 
+import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tvm import relax, te, tirx, topi
@@ -12,6 +14,13 @@ from collage.graph.graph import dtype_of, op_name, shape_of
 from collage.targets import legalize
 
 _SHORT_PRODUCT = 8192  # terms; a longer one is added up in doubles
+_COMBINE: dict[str, Callable[[Any, Any], Any]] = {
+    "update": lambda old, new: new,
+    "add": lambda old, new: tirx.any(old, new) if str(old.ty) == "bool" else old + new,
+    "mul": lambda old, new: tirx.all(old, new) if str(old.ty) == "bool" else old * new,
+    "max": lambda old, new: tirx.Select(tirx.any(new > old, tirx.isnan(new)), new, old),
+    "min": lambda old, new: tirx.Select(tirx.any(new < old, tirx.isnan(new)), new, old),
+}
 
 
 @relax.expr_functor.mutator
@@ -19,8 +28,13 @@ class _Dispatcher(relax.PyExprMutator):
     def visit_call_(self, call: Any) -> Any:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
         name, emit, attrs = op_name(call), self.builder_.call_te, call.attrs
-        if name == "relax.cumsum":
-            return emit(topi.cumsum, call.args[0], int(attrs.axis), None, bool(attrs.exclusive))
+        if name in ("relax.cumsum", "relax.cumprod"):
+            scan = getattr(topi, name.removeprefix("relax."))
+            return emit(scan, call.args[0], int(attrs.axis), None, bool(attrs.exclusive))
+        if name == "relax.scatter_nd":
+            return emit(_scatter, *call.args, None, str(attrs.reduction))
+        if name == "relax.scatter_elements":
+            return emit(_scatter, *call.args, int(attrs.axis), str(attrs.reduction))
         if name == "relax.topk":  # TVM's calls a library that the runtime does not load
             return emit(_top, call.args[0], int(attrs.k), int(attrs.axis), bool(attrs.largest))
         if name == "relax.matmul" and dtype_of(call) == "float32" and _is_long(call):
@@ -38,14 +52,50 @@ def _is_long(product: Any) -> bool:
     return bool(sizes.bounds(shape_of(product.args[0])[-1])[1] > _SHORT_PRODUCT)
 
 
+def _scatter(data: Any, indices: Any, updates: Any, axis: int | None, reduction: str) -> Any:
+    """Of elements along an axis, or with none, of whole slices. The updates are made in order."""
+
+    def write(inputs: list[Any], outputs: list[Any]) -> Any:
+        (given, places, values), (result,) = inputs, outputs
+
+        def named(along: int, *at: Any) -> Any:
+            index, size = places[at].astype("int64"), result.shape[along]
+            return tirx.max(tirx.min(tirx.Select(index < 0, index + size, index), size - 1), 0)
+
+        with IRBuilder() as builder, T.seq_scope():
+            with contextlib.ExitStack() as loops:
+                at = [loops.enter_context(T.serial(0, size)) for size in given.shape]
+                T.buffer_store(result, given[tuple(at)], at)
+            with contextlib.ExitStack() as loops:
+                outer = len(places.shape) - (axis is None)
+                at = [loops.enter_context(T.serial(0, size)) for size in values.shape[:outer]]
+                if axis is None:
+                    point = [named(n, *at, n) for n in range(int(places.shape[-1]))]
+                else:
+                    point = list(at)
+                    point[axis] = named(axis, *at)
+                inner = [loops.enter_context(T.serial(0, size)) for size in values.shape[outer:]]
+                value, point = values[(*at, *inner)], [*point, *inner]
+                T.buffer_store(result, _COMBINE[reduction](result[tuple(point)], value), point)
+        return builder.get()
+
+    return te.extern(
+        [data.shape], [data, indices, updates], write, dtype=[data.dtype], name="scatter"
+    )
+
+
 def _top(data: Any, count: int, axis: int, largest: bool) -> Any:
-    """The `count` best along an axis and their places, by insertion. The first of equals wins."""
+    """The `count` best along an axis and their places, by insertion.
+
+    The first of equals wins, and a NaN is above any number.
+    """
     shape = [int(size) for size in data.shape]
     axis %= len(shape)
     size, step = shape[axis], math.prod(shape[axis + 1 :])
 
     def beats(a: Any, b: Any) -> Any:
-        return a > b if largest else a < b
+        a, b = (a, b) if largest else (b, a)
+        return tirx.any(a > b, tirx.all(tirx.isnan(a), tirx.Not(tirx.isnan(b))))
 
     def write(inputs: list[Any], outputs: list[Any]) -> Any:
         with IRBuilder() as builder:

@@ -22,9 +22,9 @@ class _Dispatcher(relax.PyExprMutator):
     def visit_call_(self, call: Any) -> Any:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
         name, emit, attrs = op_name(call).removeprefix("relax."), self.builder_.call_te, call.attrs
-        if name == "cumsum":  # TVM's own choice wraps its kernel in calls to the VM
+        if name in ("cumsum", "cumprod"):  # TVM's own choice wraps its kernel in calls to the VM
             axis = None if attrs.axis is None else int(attrs.axis)
-            return emit(topi.gpu.cumsum, call.args[0], axis, attrs.dtype, attrs.exclusive)
+            return emit(getattr(topi.gpu, name), call.args[0], axis, attrs.dtype, attrs.exclusive)
         if name == "shape_to_tensor":  # which the VM would make on the host
             source = self.lookup_binding(call.args[0])
             if op_name(source) == "relax.shape_of":

@@ -19,9 +19,12 @@ from collage.graph import layout
 from collage.graph.form import stored
 from collage.graph.graph import Var, dtype_of, op_name, shape_of
 from collage.graph.group import Group
-from collage.graph.sizes import Symbol, bounds, expected_top, surely
+from collage.graph.sizes import Size, Symbol, bounds, expected_top, surely
 from collage.runtime.packing import Weight
 from collage.runtime.sizes import MOST_FOUND_ELEMENTS
+
+NOTES = "collage/notes"
+"""As an argument, those of a `TirKernel` that counts."""
 
 
 @dataclass(frozen=True)
@@ -93,22 +96,36 @@ class Recipe:
     """Whether the output holds partial sums, which must not be rounded."""
     roomy: tuple[str, ...] = ()
     guards: bool = False
-    count: Callable[[], Any] | None = None
+    count: Callable[[KernelWriter], Expr] | None = None
+    """If the group finds a size: writes the kernel that runs first, and gives that size."""
+    notes: Size = 0
 
     @property
     def needs(self) -> frozenset[str]:
         return self.microkernel.needs if self.microkernel else frozenset()
 
-    def build(self) -> Any:
-        group = self.frame.group
-        types: dict[Argument, tuple[Sequence[int], str]] = {}
-        for key in (*self.arguments, *group.outputs):
-            if isinstance(key, str):
-                spec = stored(group.graph.specs[key], self.forms[key])
+    def _writer(self, outputs: Sequence[str], symbols: Sequence[Symbol]) -> KernelWriter:
+        types: dict[Argument, tuple[Sequence[Any], str]] = {}
+        for key in (*self.arguments, *[NOTES] * bool(self.notes), *outputs):
+            if key == NOTES:
+                types[key] = (self.notes,), "int64"
+            elif isinstance(key, str):
+                spec = stored(self.frame.group.graph.specs[key], self.forms[key])
                 types[key] = spec.dims, spec.dtype
             else:
                 types[key] = key.shape, key.dtype
-        kernel, count = KernelWriter(types, group.symbols, self.roomy), math.prod(self.frame.shape)
+        return KernelWriter(types, symbols, self.roomy)
+
+    def build_count(self) -> Any:
+        assert self.count
+        group = self.frame.group
+        kernel = self._writer((), [s for s in group.symbols if s not in group.nodes[0].finds])
+        kernel.give(self.count(kernel))
+        return kernel.finish()
+
+    def build(self) -> Any:
+        group = self.frame.group
+        kernel, count = self._writer(group.outputs, group.symbols), math.prod(self.frame.shape)
         # A real branch ends the scope of the scratch memory, which a return would leak.
         with kernel.when((surely(1, count) and not self.guards) or index(count) > 0):
             self.write(kernel)

@@ -270,6 +270,19 @@ class Writer:
         if condition is not False:
             self._emit(body if condition is True else tirx.IfThenElse(condition, body, None))
 
+    @contextmanager
+    def repeat(self, condition: Expr) -> Iterator[None]:
+        """For as long as a condition on registers holds."""
+        self._scopes.append([])
+        yield
+        body = _sequence(self._scopes.pop())
+        self._emit(tirx.While(condition, body))
+
+    def check(self, condition: Expr, message: str) -> None:
+        """Unless it holds, end the call with this error. Not in a task, nor after `scratch`."""
+        kind, text = tvm.ir.StringImm("IndexError"), tvm.ir.StringImm(message)
+        self._emit(tirx.AssertStmt(condition, kind, [text]))
+
     def split(self, tile: Expr, total: Expr, size: int, body: Callable[[int], None]) -> None:
         """Write `body(count)` for tile number `tile`: full, and for each remainder there may be."""
         full, rest = div(total, size), mod(total, size)

@@ -12,9 +12,8 @@ from collage.backends.shared.numbers import Expr, cast, splat
 from collage.backends.shared.rules import nodes_of
 from collage.backends.tiled.codegen.frame import Frame, KernelWriter
 from collage.backends.tiled.codegen.reductions import along_row, sum_of_vectors
-from collage.backends.tiled.codegen.writer import Pointer, Writer, index
+from collage.backends.tiled.codegen.writer import Pointer, index
 from collage.backends.tiled.offering import in_float32
-from collage.graph import sizes
 from collage.graph.group import Group
 from collage.graph.model import attributes
 from collage.targets.cpu.target import CpuTarget
@@ -34,16 +33,14 @@ def _tokens(match: Match, cpu: CpuTarget) -> Iterator[Variant]:
     )
 
 
-def _count(group: Group) -> Expr:
+def _count(group: Group, k: KernelWriter) -> Expr:
     """One for each sequence at least. With fewer, the guard fails."""
     node, specs = group.nodes[0], [group.graph.specs[name] for name in group.inputs]
-    k = Writer(sizes.ordered(node.symbols - node.finds))
-    mask, *_ = [k.argument(spec.dims, spec.dtype) for spec in specs]
     total, real = k.register(index(0)), attributes(node.source)["real"][0]
+    mask = k[group.inputs[0]]
     with k.loop(math.prod(specs[0].dims)) as place:
         total.set(total.get() + cast("int32", _equals(mask + place, real)))
-    k.give(tirx.max(total.get(), index(specs[0].dims[0])))
-    return k.finish()
+    return tirx.max(total.get(), index(specs[0].dims[0]))
 
 
 def _list_tokens(group: Group, lanes: int, k: KernelWriter) -> None:

@@ -8,59 +8,55 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from collage.backends.api import Argument, Family, Match, Refusal, Variant
 from collage.backends.shared.numbers import Expr, splat
 from collage.backends.tiled.codegen.frame import Frame, KernelWriter
 from collage.backends.tiled.codegen.functions import FUNCTIONS
 from collage.backends.tiled.codegen.product import Product, TileWork, products
 from collage.backends.tiled.codegen.tile import Accumulators, Tile, panels
-from collage.backends.tiled.codegen.writer import Pointer, mod, round_up
+from collage.backends.tiled.codegen.writer import Pointer, index, mod, round_up
 from collage.backends.tiled.offering import in_float32
 from collage.graph.graph import Graph
 from collage.graph.group import Group
 from collage.graph.model import attributes
 from collage.graph.operators import operator
+from collage.graph.operators.recurrent import unusual
+from collage.graph.site import Site
 from collage.graph.sizes import bounds, surely
 from collage.runtime.packing import Weight
 from collage.targets.cpu.target import CpuTarget
 
-_ACTIVATIONS = {"LSTM": [b"sigmoid", b"tanh", b"tanh"], "GRU": [b"sigmoid", b"tanh"]}
-_READ = {"activations", "direction", "hidden_size", "linear_before_reset"}
+_TOO_LONG = "A length in a recurrent layer's sequence_lens is negative, or beyond its input."
 
 
 def matches(graph: Graph) -> Iterator[Match]:
     for node in graph.nodes:
-        if operator(node.source) in _ACTIVATIONS:
+        if operator(node.source) in ("GRU", "LSTM"):
             yield Match(Group(graph, (node.index,)), "recurrent")
 
 
 def variants(match: Match, cpu: CpuTarget) -> Iterator[Variant]:
     group = match.group
     graph, node = group.graph, group.nodes[0]
-    settings, usual = attributes(node.source), _ACTIVATIONS[node.op]
+    settings = attributes(node.source)
     if any(graph.specs[name].opaque for name in (*group.inputs, *group.outputs)):
         raise Refusal("its shapes are not known")
-    x, w, r, b, lengths, *initial, peepholes = [*node.source.input, *[""] * 8][:8]
-    named = [name.lower() for name in settings.get("activations", usual)]
-    others = [name for name in settings.keys() - _READ if settings[name]]
-    unusual = [
-        *["sequence_lens"] * bool(lengths),
-        *["peepholes"] * bool(peepholes),
-        *sorted(others),
-    ]
-    if unusual:
-        raise Refusal(f"it takes no {node.op} with {' or '.join(unusual)}")
-    if named not in (usual, usual * 2):
-        raise Refusal(f"it takes only the default activations of {node.op}")
-    if any(name not in graph.constants for name in (w, r, b) if name):
-        raise Refusal("its weights are not constant, so they cannot be packed ahead")
-    frame, (steps, batch, depth) = Frame(group), graph.model.spec(x).dims
+    if why := unusual(Site(node.source, graph.model)):
+        raise Refusal(why)
+    x, w, r, b, lengths, *initial = [*node.source.input, *[""] * 7][:7]
+    frame, (steps, batch, depth) = Frame(group, integers=[lengths]), graph.model.spec(x).dims
     (ways, _, size), gates = graph.constants[r].shape, 4 if node.op == "LSTM" else 3
     shapes = [graph.model.spec(name).dims for name in initial if name]
     if not isinstance(depth, int):
         raise Refusal("the width of its input varies")
-    if not surely(1, steps):
-        raise Refusal("it may have no steps")
+    if lengths and graph.model.spec(lengths).dims != (batch,):
+        raise Refusal("its lengths may not fit its batch")
+    if (known := graph.model.sized.get(lengths)) is not None:
+        if set(known.flat) != {steps}:
+            raise Refusal("its lengths are other sizes than its input's")
+        lengths = ""
     if set(shapes) - {(ways, batch, size)}:
         raise Refusal("its first state may not fit its batch")
     width, lanes = round_up(size, cpu.lanes), cpu.lanes
@@ -83,12 +79,18 @@ def variants(match: Match, cpu: CpuTarget) -> Iterator[Variant]:
     weights = panels(inward, product.tile), recurrent, by_gate(b, 2 * gates) if b else None
     backwards = [settings.get("direction") == b"reverse", True][:ways]
     states = [name and graph.argument(name) for name in initial[: gates - 2]]
+    ends = lengths and graph.argument(lengths)
     results = [name if name in group.outputs else "" for name in [*node.source.output, "", ""][:3]]
-    arguments = [graph.argument(x), weights[0], *recurrent, *filter(None, [weights[2], *states])]
+    arguments = [
+        graph.argument(x),
+        weights[0],
+        *recurrent,
+        *filter(None, [weights[2], *states, ends]),
+    ]
     height = int(min(cpu.registers // 8, bounds(batch)[1]))
     shape = _Shape(steps, batch, size, width, gates, backwards, Tile(height, gates, lanes))
     for shared in (False, True)[: min(cpu.threads, 2)]:
-        kernel = _Kernel(shape, product, arguments[0], *weights, states, results, shared)
+        kernel = _Kernel(shape, product, arguments[0], *weights, states, ends, results, shared)
         yield frame.variant(
             "on all threads" if shared else "on one thread", arguments, kernel.write
         )
@@ -116,11 +118,17 @@ class _Kernel:
     """For each pass of a step: directions, vectors of units, depth, gates and lanes."""
     bias: Weight | None
     states: Sequence[Argument]
+    lengths: Argument
+    """Empty if each sequence takes every step."""
     results: Sequence[str]
     shared: bool
 
     def write(self, k: KernelWriter) -> None:
         shape, ways = self.shape, len(self.shape.backwards)
+        if self.lengths:
+            with k.loop(shape.batch) as row:
+                length = self._length(k, row)
+                k.check(tirx.all(length >= 0, length <= index(shape.steps)), _TOO_LONG)
         plane, projected = shape.batch * shape.width, self._project(k)
         # Two for the hidden state, then the cell's or the update gate, then the reset state.
         planes = k.scratch(4 * plane)
@@ -137,24 +145,40 @@ class _Kernel:
                 given = k.pin(
                     projected + (time * shape.batch * ways + way) * shape.gates * shape.width
                 )
-                self._step(k, way, given, before, after, planes + 2 * plane, planes + 3 * plane)
+                self._step(
+                    k, way, time, given, before, after, planes + 2 * plane, planes + 3 * plane
+                )
                 if self.results[0]:
                     place = (time * ways + way) * shape.batch * shape.size
-                    self._copy(k, after, k[self.results[0]] + place, False)
+                    self._copy(k, after, k[self.results[0]] + place, False, time)
             for name, at in zip(self.results[1:], (mod(shape.steps, 2), 2), strict=True):
                 if name:
                     self._copy(
-                        k, planes + at * plane, k[name] + way * shape.batch * shape.size, False
+                        k, planes + at * plane, k[name] + way * shape.batch * shape.size, False, 0
                     )
 
-    def _copy(self, k: KernelWriter, source: Pointer, into: Pointer, inwards: bool) -> None:
+    def _length(self, k: KernelWriter, row: Expr) -> Expr:
+        return (k[self.lengths] + row).raw() if self.lengths else index(self.shape.steps)
+
+    def _within(self, k: KernelWriter, row: Expr, time: Expr, value: Expr, otherwise: Expr) -> Expr:
+        """The value, unless that row's sequence has ended by then."""
+        if not self.lengths and surely(1, self.shape.steps):
+            return value
+        return tirx.Select(index(time) < self._length(k, row), value, otherwise)
+
+    def _copy(
+        self, k: KernelWriter, source: Pointer, into: Pointer, inwards: bool, time: Expr = -1
+    ) -> None:
         shape = self.shape
         steps = (shape.size, shape.width) if inwards else (shape.width, shape.size)
         with k.loop(shape.batch) as row:
             line, place = k.pin(source + row * steps[0]), k.pin(into + row * steps[1])
-            k.vectors(
-                shape.size, shape.tile.lanes, lambda c, n: k.store(place + c, (line + c).load(n))
-            )
+
+            def vector(at: Expr, count: int) -> None:
+                value = (line + at).load(count)
+                k.store(place + at, self._within(k, row, time, value, splat(0, count)))
+
+            k.vectors(shape.size, shape.tile.lanes, vector)
 
     def _project(self, k: KernelWriter) -> Pointer:
         product = self.product
@@ -202,6 +226,7 @@ class _Kernel:
         self,
         k: KernelWriter,
         way: int,
+        time: Expr,
         given: Pointer,
         before: Pointer,
         after: Pointer,
@@ -226,17 +251,21 @@ class _Kernel:
             at = row * shape.width + column
             inward, outward, forget, new = (gate(n, row, column, s) for n, s in enumerate(sums))
             cell = k.let(sigmoid(forget) * (kept + at).load(lanes) + sigmoid(inward) * tanh(new))
-            k.store(kept + at, cell)
-            k.store(after + at, sigmoid(outward) * tanh(cell))
+            k.store(kept + at, self._within(k, row, time, cell, (kept + at).load(lanes)))
+            advance(row, at, sigmoid(outward) * tanh(cell))
 
-        def blend(at: Expr, update: Expr, new: Expr) -> None:
-            k.store(after + at, update * ((before + at).load(lanes) - new) + new)
+        def advance(row: Expr, at: Expr, hidden: Expr) -> None:
+            k.store(after + at, self._within(k, row, time, hidden, (before + at).load(lanes)))
+
+        def blend(row: Expr, at: Expr, update: Expr, new: Expr) -> None:
+            advance(row, at, update * ((before + at).load(lanes) - new) + new)
 
         def gru(row: Expr, column: Expr, sums: list[Expr]) -> None:
             at = row * shape.width + column
             update, resetting = (sigmoid(gate(n, row, column, sums[n])) for n in range(2))
             if len(sums) == 3:
                 blend(
+                    row,
                     at,
                     update,
                     tanh(resetting * (sums[2] + bias(5, column)) + outer(2, row, column)),
@@ -247,7 +276,7 @@ class _Kernel:
 
         def after_reset(row: Expr, column: Expr, sums: list[Expr]) -> None:
             at = row * shape.width + column
-            blend(at, k.let((kept + at).load(lanes)), tanh(gate(2, row, column, sums[0])))
+            blend(row, at, k.let((kept + at).load(lanes)), tanh(gate(2, row, column, sums[0])))
 
         self._pass(k, 0, way, before, lstm if shape.gates == 4 else gru)
         if len(self.recurrent) > 1:

@@ -1,5 +1,6 @@
 """The sizes at which a model with ranges is measured and checked, and data of those sizes."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -9,8 +10,9 @@ from collage.graph import work
 from collage.graph.indices import Indices
 from collage.graph.model import Model
 from collage.graph.sizes import Symbol, over, stored
+from collage.optimizer.accuracy.provoked import provoked
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
-from collage.optimizer.frontend.samples import decoders, generate, make_samples, overriding
+from collage.optimizer.frontend.samples import bodies, decoders, generate, make_samples, overriding
 from collage.optimizer.frontend.samples.caches import with_own_caches
 from collage.optimizer.frontend.samples.resizing import resized
 from collage.runtime.sizes import Sizes, evaluate
@@ -150,15 +152,38 @@ def past_guards(
     return list(map(passing, points)) if found else points
 
 
-def record(model: Model, points: Sequence[Arrays]) -> None:
-    """Note each symbol's value at each point. Some are found out only by running the model."""
-    found = [symbol.anchor for symbol in model.symbols if not symbol.given]
-    seen = list(points)
+def record(model: Model, points: Sequence[Arrays], outer: Sequence[Symbol] = ()) -> list[str]:
+    """Note each symbol's value at each point. Some are found out only by running the model.
+
+    Where one is then 0, it has the value at which its kernels are measured. Gives notes.
+    """
+    own = [symbol for symbol in model.symbols if symbol not in outer]
+    found, seen = [symbol.anchor for symbol in own if not symbol.given], list(points)
     if found:
         values = OnnxRuntimeReference(model, 0).each(points, found)
-        seen = [point | own for point, own in zip(points, values, strict=True)]
-    for symbol in model.symbols:
+        seen = [point | each for point, each in zip(points, values, strict=True)]
+    for symbol in own:
         symbol.points = tuple(int(np.shape(s[symbol.anchor])[symbol.axis]) for s in seen)
+    unseen = [s for s in own if not s.given and not any(s.points)]
+    if (empty := [s for s in own if not s.given and 0 in s.points]) and (other := provoked(model)):
+        results = OnnxRuntimeReference(other, 0).attempts(points, found)
+        seen = [a | b if isinstance(b, dict) else a for a, b in zip(seen, results, strict=True)]
+        for s in empty:
+            pairs = zip(s.points, seen, strict=True)
+            s.points = tuple(size or int(np.shape(each[s.anchor])[s.axis]) for size, each in pairs)
+    for node in (node for node in model.nodes if node.name in model.control):
+        with contextlib.suppress(UnavailableError):
+            bodies.find(model, node, points)
+        for body in model.control[node.name].bodies:
+            if first := next(iter(body.samples.values()), None):
+                calls = [body.samples.get(at, first) for at in range(len(points))]
+                record(body.model, calls, model.symbols)
+    return [
+        f"On the calls that were measured, the model found nothing for {s.anchor!r}. The kernels "
+        f"that read it were checked {'on made-up finds' if any(s.points) else 'only so'}. To check "
+        "the whole module on real finds, have such a call in --inputs."
+        for s in unseen[:1]
+    ]
 
 
 def _between(symbol: Symbol, part: float) -> int:
