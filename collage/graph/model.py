@@ -12,6 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from collage.graph import sizes
+from collage.graph.control import Branches, Turns
 from collage.graph.size_nodes import SizeNodes
 from collage.graph.sizes import Dim, Symbol
 from collage.runtime.externals.region import Region, size_name
@@ -19,8 +20,6 @@ from collage.runtime.spec import NATIVE_DTYPES, Size, TensorSpec
 
 if TYPE_CHECKING:
     from tvm import IRModule
-
-    from collage.graph.control import Control
 
 _LITERAL_SIZE = 64
 
@@ -93,7 +92,7 @@ class Model:
     """The outputs that return as inputs on a stream's next call, each with that input."""
     left_whole: dict[str, str] = field(default_factory=dict)
     """By name, the nodes that could not be spelled as ordinary operators, each with the reason."""
-    control: "dict[str, Control]" = field(default_factory=dict)
+    control: "dict[str, Branches[Model] | Turns[Model]]" = field(default_factory=dict)
     """By name, the nodes with subgraphs that the executor can run."""
     scope: str = ""
     """If it is such a subgraph, what its own symbols' names begin with."""

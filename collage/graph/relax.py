@@ -9,7 +9,7 @@ import onnx
 
 from collage.graph.model import Model
 from collage.graph.site import Site
-from collage.graph.sizes import Dim, Size, surely
+from collage.graph.sizes import Dim, Size
 
 if TYPE_CHECKING:
     from tvm.relax import BlockBuilder, Expr, Var
@@ -41,18 +41,6 @@ class Import(Site):
     ) -> None:
         super().__init__(node, model)
         self.operands, self.weight, self._builder = operands, weight, builder
-        self.assumed: list[Size] = []
-        """The sizes that its kernel is right for only if none is below zero."""
-
-    def assume(self, a: Size, b: Size) -> bool:
-        """That `a <= b`. Where that is not sure, each call is checked before the kernel runs."""
-        if not surely(a, b):
-            self.require(not surely(b + 1, a), f"it needs {a} to be at most {b}")
-            self.assumed.append(b - a)
-        return True
-
-    def equate(self, a: Size, b: Size) -> bool:
-        return self.assume(a, b) and self.assume(b, a)
 
     def fitted(self, index: int, shape: Sequence[Size]) -> Expr:
         """An operand that is valid only if it has this shape, which is then assumed."""

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from collage.graph.model import Model, attributes, renamed
-from collage.graph.sizes import Size, Undecided, plainest
+from collage.graph.sizes import Size, Undecided, plainest, surely
 
 UNKNOWN = (NotImplementedError, Undecided, LookupError, ValueError)
 """What reading a node raises if it is not valid, or not known. The reference says what is wrong."""
@@ -20,6 +20,8 @@ class Site:
     def __init__(self, node: onnx.NodeProto, model: Model) -> None:
         self.node, self.model, self.settings = node, model, attributes(node)
         self.opset = model.opsets.get("", 0)
+        self.assumed: list[Size] = []
+        """The sizes that its kernel is right for only if none is below zero."""
 
     def input(self, index: int) -> str:
         """Empty for one that is left out."""
@@ -68,6 +70,16 @@ class Site:
     def require(self, condition: object, otherwise: str = "it has an unusual form") -> None:
         if not condition:
             raise NotImplementedError(otherwise)
+
+    def assume(self, a: Size, b: Size) -> bool:
+        """That `a <= b`. Where that is not sure, each call is checked before the kernel runs."""
+        if not surely(a, b):
+            self.require(not surely(b + 1, a), f"it needs {a} to be at most {b}")
+            self.assumed.append(b - a)
+        return True
+
+    def equate(self, a: Size, b: Size) -> bool:
+        return self.assume(a, b) and self.assume(b, a)
 
     def only(self, *known: str, **at_default: object) -> None:
         """Refuse a node that has any other attribute, or one of the last at another value."""

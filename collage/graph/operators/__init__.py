@@ -128,8 +128,8 @@ class Operator:
     """For such a node with no spelling: the reference's outputs, from its site and its inputs."""
     relax: Callable[[Import], Expr | Sequence[Expr] | None] | None = None
     """Its outputs in Relax, where TVM's import is missing or wrong. None leaves it to that."""
-    any_size: bool | Callable[[Import], bool] = False
-    """Whether its import is right at every size of a range, given what it `Import.assume`s."""
+    any_size: bool | Callable[[Site], bool] = False
+    """Whether its import is right at every size of a range, given what it `Site.assume`s."""
 
 
 _UNKNOWN = Operator("")

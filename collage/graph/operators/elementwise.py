@@ -32,7 +32,7 @@ def elementwise(
     names: str,
     traits: Trait = Trait.NONE,
     between: Callable[..., Interval] | None = None,
-    any_size: bool | Callable[[Import], bool] = True,
+    any_size: bool | Callable[[Site], bool] = True,
     **facets: Any,
 ) -> Operator:
     """`between` gives its bounds, where those depend on nothing but its inputs' bounds."""

@@ -1,5 +1,7 @@
 """Operators that ONNX itself defines in terms of others, which is how ONNX Runtime runs them."""
 
+from typing import Any
+
 import onnx
 from onnx import helper
 
@@ -28,7 +30,8 @@ def by_definition(r: Rewrite) -> list[str]:
     return [names.get(name, "") for name in function.output]
 
 
-def _function(r: Rewrite, schema: onnx.defs.OpSchema) -> onnx.FunctionProto:
+def _function(r: Rewrite, schema: Any) -> onnx.FunctionProto:
+    """ONNX's type stubs lack these methods of an `OpSchema`."""
     fixed, varying = (
         [version for version in versions if version <= r.opset]
         for versions in (

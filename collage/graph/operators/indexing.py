@@ -33,7 +33,7 @@ def _inside(site: Site, x: list[Interval]) -> Limits:
     return {1: Interval(-size, size - 1)}
 
 
-def _checked(site: Import, bounds: Sequence[Size]) -> bool:
+def _checked(site: Site, bounds: Sequence[Size]) -> bool:
     """That its indices are inside axes of these sizes. Those that are computed have a guard."""
     if (known := site.model.known(site.input(1))) is None:
         count = math.prod(site.shape(1))
@@ -53,11 +53,11 @@ def _place(index: Expr, size: Expr) -> Expr:
     return tirx.max(tirx.min(tirx.Select(index < 0, index + size, index), size - 1), 0)
 
 
-def _axis(site: Import) -> int:
+def _axis(site: Site) -> int:
     return int(site.setting("axis", 0)) % len(site.shape())
 
 
-def _reduction(site: Import) -> str:
+def _reduction(site: Site) -> str:
     return str(site.setting("reduction", b"none").decode().replace("none", "update"))
 
 
@@ -72,18 +72,18 @@ def _gathered(site: Site) -> dependence.Along:
     return dict(enumerate([*before, *((None, at) for at in range(own)), *after]))
 
 
-def _always_inside(site: Import) -> bool:
+def _always_inside(site: Site) -> bool:
     return _checked(site, [site.shape()[_axis(site)]])
 
 
-def _within_table(site: Import) -> bool:
+def _within_table(site: Site) -> bool:
     """Along every other axis, an element is at its index's own place."""
     for axis, (count, size) in enumerate(zip(site.shape(1), site.shape(), strict=True)):
         site.assume(0 if axis == _axis(site) else count, size)
     return _always_inside(site)
 
 
-def _points_inside(site: Import) -> bool:
+def _points_inside(site: Site) -> bool:
     site.require(bounds := _by_coordinates(site), "its count of coordinates varies")
     return _checked(site, [size for size in bounds if not isinstance(size, str)])
 
@@ -110,7 +110,7 @@ def _gather_elements(site: Import) -> Expr:
     return site.compute(element, *site.operands)
 
 
-def _points_shape(site: Site) -> Shape:
+def _points_shape(site: Site) -> Sequence[Size]:
     *outer, rank = site.shape(1)
     return [*outer, *site.shape()[site.setting("batch_dims", 0) + int(rank) :]]
 

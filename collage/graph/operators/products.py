@@ -119,7 +119,7 @@ def _einsum(r: Rewrite) -> list[str] | None:
         rest = [letter for letter in term if letter not in "".join(parts)]
         order = [term.index(letter) for letter in (*"".join(parts), *rest)]
         value = value if order == sorted(order) else r.op("Transpose", value, perm=order)
-        shape = [math.prod(map(sizes.get, part)) for part in (*parts, *[rest] * bool(rest))]
+        shape = [math.prod(sizes[n] for n in part) for part in (*parts, *[rest] * bool(rest))]
         value = value if shape == [sizes[term[at]] for at in order] else r.reshape(value, shape)
         return r.along("ReduceSum", value, -1, keepdims=0) if rest else value
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import onnx
 from onnx import helper
@@ -44,7 +45,7 @@ def _activations(r: Rewrite) -> Iterator[Activation]:
     kinds = {name.lower(): name for name in _ACTIVATIONS}
     numbers = {key: iter(r.setting(f"activation_{key}", ())) for key in ("alpha", "beta")}
 
-    def applying(kind: str, settings: dict[str, float | None]) -> Activation:
+    def applying(kind: str, settings: dict[str, Any]) -> Activation:
         r.require(None not in settings.values(), f"runtimes disagree on the defaults of its {kind}")
         return lambda step, x: step.op(kind, x, **settings)
 
@@ -100,7 +101,8 @@ class _Direction:
             rows.append(r.op("Less", times, r.reshape(lengths, [-1, 1])))
         formal = [r.model.fresh(f"{r.node.name}/given") for _ in (*starts, *rows)]
         old, (given, *within) = formal[: len(starts)], formal[len(starts) :]
-        new = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}[kind](given, *old)
+        cell: Callable[..., list[str]] = getattr(self, f"_{kind.lower()}")
+        new = cell(given, *old)
         shown = (
             step.op("Where", *within, new[0], r.constant(0))
             if within
@@ -111,7 +113,7 @@ class _Direction:
             if within
             else new
         )
-        edges = (
+        inputs, results = (
             [onnx.ValueInfoProto(name=name) for name in side] for side in (formal, [*new, shown])
         )
         backwards = int(bool(self._way) or r.setting("direction") == b"reverse")
@@ -119,7 +121,7 @@ class _Direction:
             "Scan",
             [*starts, *rows],
             len(starts) + 1,
-            body=helper.make_graph(step.nodes, "step", *edges),
+            body=helper.make_graph(step.nodes, "step", inputs, results),
             num_scan_inputs=len(rows),
             scan_input_directions=[backwards] * len(rows),
             scan_output_directions=[backwards],

@@ -59,7 +59,7 @@ def _nearest(value: float, dtype: str) -> float:
     return np.iinfo(dtype).max if value > 0 else np.iinfo(dtype).min
 
 
-def never_empty(site: Import) -> bool:
+def never_empty(site: Site) -> bool:
     """That it reduces one element at least, wherever it has an output."""
     kept = [size for size in site.result_shape if isinstance(size, Dim)]
     for size in (size for size in site.shape() if isinstance(size, Dim)):

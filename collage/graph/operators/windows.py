@@ -112,7 +112,9 @@ def _fused_conv(r: Rewrite) -> list[str]:
 
 def _pool(site: Import) -> Expr:
     own, kind = Window(site), "max" if has(site.node, Trait.PICKS) else "avg"
-    settings = _in_relax(site, own) | {"ceil_mode": bool(site.setting("ceil_mode", 0))}
+    settings: dict[str, Any] = _in_relax(site, own) | {
+        "ceil_mode": bool(site.setting("ceil_mode", 0))
+    }
     if kind == "avg":
         settings["count_include_pad"] = bool(site.setting("count_include_pad", 0))
     result = getattr(op.nn, f"{kind}_pool{own.rank}d")(site.operands[0], own.kernel, **settings)

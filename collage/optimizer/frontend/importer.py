@@ -58,12 +58,13 @@ def import_model(model: Model, indices: Indices) -> Graph:
     for index, source in enumerate(model.nodes):
         outputs = tuple(name for name in source.output if name in used)
         graph.specs.update((name, model.spec(name)) for name in outputs)
-        bindings, assumed, opaque, work = [], [], None, work_of(source, model)
+        opaque, work = None, work_of(source, model)
         if all(symbol.given for symbol in sizes.symbols_in([work])):
             graph.work += work
         try:
             bindings, assumed = importer.convert(source, outputs)
         except _Opaque as reason:
+            bindings, assumed = [], []
             opaque = str(reason)
         except Exception as error:
             doubt = "it needs to know " * isinstance(error, sizes.Undecided)

@@ -276,8 +276,8 @@ class Lowering:
         starts = getattr(model.control[node.name], "starts", ())
         first = [self._of_sizes(name) for name in dict.fromkeys(starts) if name in model.sized]
         steps = [[s for piece in b.pieces for s in b.lowering.steps(piece)] for b in bodies]
-        edges = candidate.inputs, candidate.outputs, {}, candidate.group.symbols
-        return Step(self.symbol(candidate), Jumps(node, first, steps), *edges)
+        ports, symbols = (candidate.inputs, candidate.outputs), candidate.group.symbols
+        return Step(self.symbol(candidate), Jumps(node, first, steps), *ports, {}, symbols)
 
     def _of_sizes(self, name: str) -> Step:
         array, dtype = self.graph.model.sized[name], self.graph.model.spec(name).dtype

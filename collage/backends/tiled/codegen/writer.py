@@ -111,7 +111,7 @@ def neighbours(
         yield position
 
 
-def ravel(coordinates: Sequence[Expr], extents: Sequence[int]) -> Expr:
+def ravel(coordinates: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
     flat: Expr = 0
     for coordinate, extent in zip(coordinates, extents, strict=True):
         flat = flat * extent + coordinate

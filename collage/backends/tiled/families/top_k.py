@@ -72,9 +72,9 @@ def _best(
     with k.loop(ceil_div(size - count, lanes)) as run:
         first = k.let(index(count) + run * lanes)
         length = k.let(tirx.min(index(size) - first, lanes))
-        hopeful = True
+        hopeful: Expr = True
         if row.dtype == "float32" and step == 1 and samples(size)[0] > 4 * lanes:
-            hopeful = k.register(index(1))
+            any_better = k.register(index(1))
             with k.when(length == lanes):
                 worst, seen = (
                     splat((row + Order.item(heap[0])).raw(), lanes),
@@ -82,8 +82,8 @@ def _best(
                 )
                 beaten = seen <= worst if largest else seen >= worst
                 flags = k.let(tirx.Select(beaten, splat(0, lanes), splat(1, lanes)))
-                hopeful.set(tirx.Cast("int32", folded(k, maximum, flags)))
-            hopeful = hopeful.get() > 0
+                any_better.set(tirx.Cast("int32", folded(k, maximum, flags)))
+            hopeful = any_better.get() > 0
         with k.when(hopeful), k.loop(length) as at:
             word = k.let(order.word(first + at))
             with k.when(order.ahead(word, heap[0])):
