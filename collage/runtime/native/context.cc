@@ -12,7 +12,7 @@ constexpr int kCpu = 1;  // DLPack's number
 
 bool is_aligned(const void* address, int64_t bytes) { return !(reinterpret_cast<uintptr_t>(address) % bytes); }
 
-int64_t item_bytes(const Tensor& tensor) { return (tensor.bits + 7) / 8; }
+int64_t element_bytes(const Tensor& tensor) { return (tensor.bits + 7) / 8; }
 
 }  // namespace
 
@@ -88,7 +88,7 @@ Status Context::shape(Operand& operand) {
     overflows |= __builtin_mul_overflow(count, size, &count);
   }
   if (overflows || (operand.varies && count > kMostElements)) return too_large();
-  operand.bytes = count * item_bytes(operand.tensor);
+  operand.bytes = count * element_bytes(operand.tensor);
   return kOk;
 }
 
@@ -117,7 +117,7 @@ void Context::point(Operand& operand) {
   const Block& block = blocks_[operand.index];
   const uintptr_t start = block.outside ? reinterpret_cast<uintptr_t>(block.outside)
                                         : reinterpret_cast<uintptr_t>(segments_[block.segment].base) + block.offset;
-  operand.tensor.data = reinterpret_cast<void*>(start + sizes[operand.offset] * item_bytes(operand.tensor));
+  operand.tensor.data = reinterpret_cast<void*>(start + sizes[operand.offset] * element_bytes(operand.tensor));
 }
 
 // Has a block be at `address`, or with null, in its segment's memory.
@@ -166,7 +166,7 @@ Status Context::read_inputs(const Call& call, const int64_t* sources) {
     }
     Block& block = blocks_[operand.index];
     const bool loose = block.any_address && (call.in_place || operand.bytes >= kWorthNotCopying);
-    const bool readable = operand.bytes && is_aligned(given.data, loose ? item_bytes(operand.tensor) : kLine);
+    const bool readable = operand.bytes && is_aligned(given.data, loose ? element_bytes(operand.tensor) : kLine);
     lend(block, readable ? given.data : nullptr);
     if (operand.bytes && !readable) std::memcpy(operand.tensor.data, given.data, operand.bytes);
   }
@@ -216,7 +216,7 @@ Status Context::perform(const Instruction& step, int64_t* result) {
     if (source.bytes != target.bytes) return fail(kOutOfRange, "A value has an unforeseen shape.");
     if (source.bytes) std::memmove(target.tensor.data, source.tensor.data, source.bytes);
   } else if (step.action == Instruction::kEnds) {
-    const int64_t run = arguments[2].integer * item_bytes(source.tensor), end = arguments[3].integer * item_bytes(source.tensor);
+    const int64_t run = arguments[2].integer * element_bytes(source.tensor), end = arguments[3].integer * element_bytes(source.tensor);
     char* target = static_cast<char*>(operands[step.operands[1]].tensor.data);
     for (int64_t at = run; run && at <= source.bytes; at += run, target += end) {
       std::memcpy(target, static_cast<const char*>(source.tensor.data) + at - end, end);

@@ -13,7 +13,7 @@ constexpr int64_t kWorthSharing = 1 << 20, kWorthSharingEach = 16 << 10;
 // Of a cache, with or without rows to spare.
 Matrices matrices_of(const Stream::Kept& kept) {
   const Value value = kept.value();
-  const int64_t rows = value.shape[value.rank - 2], line = value.shape[value.rank - 1] * collage::item_bytes(value.type);
+  const int64_t rows = value.shape[value.rank - 2], line = value.shape[value.rank - 1] * item_bytes(value.type);
   return {static_cast<const char*>(kept.data), value.count(0, value.rank - 2), (kept.capacity ? kept.capacity : rows) * line, rows * line};
 }
 

@@ -62,7 +62,7 @@ class Piece final : public Call {
     Arena memory;  // unless the client has given some
   };
 
-  static int64_t row_bytes(const Value& value) { return value.count(1, value.rank) * collage::item_bytes(value.type); }
+  static int64_t row_bytes(const Value& value) { return value.count(1, value.rank) * item_bytes(value.type); }
 
   Call& client_;
   const List cut_;
