@@ -3,14 +3,15 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+import numpy as np
 import onnx
 
 from collage.graph.model import Model
 from collage.graph.operators import Trait, has, record
 from collage.graph.site import UNKNOWN, Site
-from collage.graph.sizes import Size, symbols_in
+from collage.graph.sizes import Dim, Size, symbols_in
 
 
 def work_of(node: onnx.NodeProto, model: Model) -> Size:
@@ -34,6 +35,27 @@ def volume(model: Model) -> Size:
     """How many elements all of a call's values have."""
     specs = (model.spec(name) for node in model.nodes for name in node.output if name)
     return _known_at_once(math.prod(spec.dims) for spec in specs if not spec.opaque)
+
+
+def peak_bytes(model: Model, sizes: Mapping[str, int]) -> int:
+    """The most that a call's values take at once, if each node is computed by itself."""
+
+    def nbytes(name: str) -> int:
+        if name in model.constants or (spec := model.spec(name)).opaque:
+            return 0
+        count = math.prod(spec.dims)
+        if isinstance(count, Dim):
+            count = count.fold(lambda s: sizes.get(s.name, max(s.points, default=0)))
+        return int(count) * np.dtype(spec.dtype).itemsize
+
+    live = {name: nbytes(name) for name in (*model.inputs, *model.outputs)}
+    peak = total = sum(live.values())
+    for node in reversed(model.nodes):
+        for name in set(filter(None, node.input)).difference(live):
+            total += live.setdefault(name, nbytes(name))
+        peak = max(peak, total)
+        total -= sum(live.pop(name, 0) for name in node.output if name not in model.outputs)
+    return peak
 
 
 def product_weights(model: Model) -> int:

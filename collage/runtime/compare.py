@@ -81,7 +81,7 @@ def typical_distance(got: Any, want: Any) -> float:
     if want.dtype.name == "bfloat16":  # a narrow form, which may be as stored
         got = np.asarray(got).view(want.dtype)
     total, count = 0.0, 0
-    for own, other in _pieces(np.asarray(got), want):
+    for own, other in pieces(np.asarray(got), want):
         own, other = own.astype(np.float64), other.astype(np.float64)
         differences = (
             own - other if (finite := np.isfinite(other)).all() else own[finite] - other[finite]
@@ -90,7 +90,7 @@ def typical_distance(got: Any, want: Any) -> float:
     return math.sqrt(total / max(count, 1))
 
 
-def _pieces(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+def pieces(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
     """Small enough that what is computed from them stays in the cache."""
     flat = [array.reshape(-1) for array in arrays]
     return ([each[at : at + _PIECE] for each in flat] for at in range(0, flat[0].size, _PIECE))
@@ -119,7 +119,7 @@ def distance(got: Any, want: Any, exact: bool = True) -> tuple[float, float]:
         got, want = got.astype(float), want.astype(float)
     if want.dtype.kind != "f":
         return (0.0 if np.array_equal(got, want) else math.inf), 0.0
-    pairs = [_of_floats(*piece) for piece in _pieces(got, want)] or [(0.0, 0.0)]
+    pairs = [_of_floats(*piece) for piece in pieces(got, want)] or [(0.0, 0.0)]
     return max(pair[0] for pair in pairs), max(pair[1] for pair in pairs)
 
 

@@ -40,6 +40,14 @@ class Trial:
     sizes: Sizes = field(default_factory=dict)
     work: float = 0.0
     """A rough count of its arithmetic, by which to tell a hang."""
+    peak_bytes: int = 0
+    """Of the values inside it, if that is known."""
+
+    @property
+    def value_bytes(self) -> int:
+        """About how much working memory it takes."""
+        edges = (*self.inputs.values(), *self.expected.values())
+        return max(self.peak_bytes, sum(getattr(value, "nbytes", 0) for value in edges))
 
     @property
     def weight_bytes(self) -> int:

@@ -8,6 +8,7 @@ import ctypes
 import faulthandler
 import gc
 import os
+import pickle
 import signal
 import time
 import warnings
@@ -57,6 +58,7 @@ def run(
                 if isinstance(result, UsageError | OSError):
                     raise result
                 yield index, result
+                del result
     finally:
         for child in children.values():
             child.stop()
@@ -106,8 +108,9 @@ class _Child:
             self.stop()
             return WorkerError(f"hung: no answer in {timeout:.0f} s")
         try:
-            return self.connection.recv()
-        except (EOFError, OSError):
+            with open(self.connection.fileno(), "rb", closefd=False) as file:
+                return pickle.load(file)
+        except (EOFError, OSError, pickle.UnpicklingError):
             return WorkerError(cause_of_death(self.stop()))
 
     def stop(self) -> int:
@@ -138,6 +141,8 @@ def _serve(jobs: Sequence[Callable[[], Any]], connection: Connection, parent: in
                 result = error
             except Exception as error:
                 result = WorkerError(f"{type(error).__name__}: {first_line(error)}")
-            connection.send(result)
+            with open(connection.fileno(), "wb", closefd=False) as file:
+                pickle.dump(result, file, 5)  # which copies no array
+            del result
     finally:
         os._exit(1)

@@ -7,7 +7,7 @@ allowance for how far the reference itself moves when the inputs move by their o
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +19,7 @@ from collage.graph.model import RELAX_DOMAIN
 from collage.graph.operators import Trait, has
 from collage.optimizer.accuracy import exactness
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
-from collage.runtime.compare import Tolerance, distance
+from collage.runtime.compare import Tolerance, distance, pieces
 from collage.runtime.externals.region import size_name
 from collage.runtime.jobs import Check
 from collage.runtime.sizes import Sizes
@@ -28,6 +28,7 @@ from collage.settings.options import TOLERANCES
 
 OFFSET, LARGE, TIES = "a large offset", "large values", "ties and masked rows"
 EXTREMES, INFINITIES, NAN = "extremes", "infinities", "NaN"
+KINDS = OFFSET, LARGE, TIES, EXTREMES, INFINITIES, NAN
 
 _JITTER = 2.5e-3  # of the tolerance: in float32, two steps or so
 _TRANSFORMED_JITTER = 0.1  # Winograd's sums are off by that much of their terms
@@ -59,7 +60,13 @@ class Source:
 
 
 def hard_checks(
-    group: Group, inputs: Arrays, expected: Arrays, tolerance: Tolerance, sizes: Sizes, threads: int
+    group: Group,
+    inputs: Arrays,
+    expected: Arrays,
+    tolerance: Tolerance,
+    sizes: Sizes,
+    threads: int,
+    kinds: Container[str] = KINDS,
 ) -> dict[str, Check]:
     """By the kind of their values. The arguments are those of a real call, in plain layouts."""
     model = group.graph.model
@@ -77,6 +84,8 @@ def hard_checks(
     rng, real = np.random.default_rng(0), {name: inputs[name] for name in group.inputs}
     calls: dict[str, tuple[list[str], list[Arrays]]] = {}
     for kind, names in _judged(group, answers, settled, exact, narrow):
+        if kind not in kinds:
+            continue
         made = {name: make(kind, source, rng) for name, source in sources.items()}
         made = {name: value for name, value in made.items() if value is not sources[name].real}
         if names and made:
@@ -157,19 +166,23 @@ def _jittered(
     floats = [n for n, v in call.items() if isinstance(v, np.ndarray) and v.dtype.kind == "f"]
 
     def moved(value: np.ndarray) -> np.ndarray:
-        steps = size * (2 * rng.integers(2, size=value.shape, dtype=np.int8) - 1)
+        signs, copy = rng.integers(2, size=value.shape, dtype=np.int8), np.array(value, order="C")
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.where(np.abs(value) < np.float32(_HUGE), value + value * steps, value).astype(
-                value.dtype
-            )
+            for own, up in pieces(copy, signs):
+                steps = own * (size * (2 * up - 1))
+                own[:] = np.where(np.abs(own) < np.float32(_HUGE), own + steps, own)
+        return copy
 
     count = 1 if sum(node.work for node in group.nodes) > _MUCH_WORK else 3
     return [call | {n: moved(call[n]) for n in floats} for _ in range(count if floats else 0)]
 
 
 def _spread(other: np.ndarray, want: np.ndarray) -> float:
-    both = np.isfinite(other) & np.isfinite(want)
-    return float(np.abs(other[both].astype(float) - want[both]).max(initial=0))
+    spread = 0.0
+    for a, b in pieces(np.asarray(other), np.asarray(want)):
+        both = np.isfinite(a) & np.isfinite(b)
+        spread = max(spread, float(np.abs(a[both].astype(float) - b[both]).max(initial=0)))
+    return spread
 
 
 def _rows(values: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from collage.graph.model import Model
 from collage.graph.operators import Trait, has, record
 from collage.optimizer.frontend import defaults, reading
 from collage.optimizer.frontend.load import Source, load
+from collage.optimizer.frontend.memory import check_fits
 from collage.optimizer.frontend.samples import (
     checked,
     make_samples,
@@ -123,6 +124,7 @@ def _with_data(
         given, held_out = split.split(given)
         job = replace(job, held_out=tuple(held_out))
     if not any(symbol.given for symbol in model.symbols):
+        check_fits(model, [{}])
         first, *rest = make_samples(model, job.indices, given, rng)
         return _measured_on(replace(job, real=tuple(given), sent=tuple(given)), [first], rest)
     small = slices.sliced(model, given, options.threads or host.cores())
@@ -141,6 +143,7 @@ def _with_data(
     elif whole_of:
         fewer = slices.for_a_check(model)
         rest = [fewer(call) if id(call) in whole_of else call for call in rest]
+    check_fits(model, [*measured, *rest])
     return _measured_on(replace(job, real=tuple(small), sent=tuple(given)), measured, rest)
 
 

@@ -1,7 +1,7 @@
 """Dividing what is to be measured into parts that fit in memory."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from collage.graph.graph import Graph
@@ -12,13 +12,15 @@ from collage.runtime.jobs import Trial
 
 K = TypeVar("K")
 
-_VALUES_AT_ONCE = 1 << 30  # bytes
+VALUES_AT_ONCE = 1 << 30
+"""Bytes of the reference's values, or of working memory for programs that are timed in turns."""
 WEIGHTS_AT_ONCE = min(4 << 30, host.memory_bytes() // 6)
 """Bytes of weights that programs timed in turns may hold together. Beyond it they run apart."""
 
 
-def fit_together(trials: Iterable[Trial]) -> bool:
-    return sum(trial.weight_bytes for trial in trials) <= WEIGHTS_AT_ONCE
+def fit_together(trials: Sequence[Trial]) -> bool:
+    weights, values = (sum(t.weight_bytes for t in trials), sum(t.value_bytes for t in trials))
+    return weights <= WEIGHTS_AT_ONCE and values <= VALUES_AT_ONCE
 
 
 def heats(trials: Mapping[K, Trial]) -> Iterator[dict[K, Trial]]:
@@ -36,13 +38,14 @@ def heats(trials: Mapping[K, Trial]) -> Iterator[dict[K, Trial]]:
 def chunks(rivals: Iterable[list[Piece]], graph: Graph, point: int) -> Iterator[list[list[Piece]]]:
     """Sets of rivals, in runs whose reference values fit in memory together."""
     chunk: list[list[Piece]] = []
-    size = 0
+    held: dict[str, int] = {}
     for pieces in rivals:
         specs = [graph.specs[name] for name, _ in (*pieces[0].inputs, *pieces[0].outputs)]
-        size += 4 * sum(at(math.prod(spec.dims), point) for spec in specs if not spec.opaque)
-        chunk.append(pieces)
-        if size > _VALUES_AT_ONCE:
+        own = {s.name: 4 * at(math.prod(s.dims), point) for s in specs if not s.opaque}
+        if chunk and own.keys() - held and sum((held | own).values()) > VALUES_AT_ONCE:
             yield chunk
-            chunk, size = [], 0
+            chunk, held = [], {}
+        chunk.append(pieces)
+        held |= own
     if chunk:
         yield chunk

@@ -2,10 +2,11 @@
 
 import functools
 import importlib.util
+import itertools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from collage.backends.api import fingerprint
@@ -27,6 +28,8 @@ from collage.workers.process import WorkerError
 _SECONDS = 600.0
 """For the reference, on one group."""
 _ELEMENTS_KEPT = 1 << 26
+_LARGE = 1 << 24
+"""Elements at a group's edges, beyond which it gets one kind of hard values at a time."""
 _PASSED = Cost(0.0)
 
 
@@ -85,18 +88,30 @@ class HardChecker:
             return
         together = [candidate for rivals in due.values() for candidate in rivals]
         self._fetch(together, likely)
-        for group, calls in self._calls_of(list(due)):
+        large = [group for group in due if _elements(group) > _LARGE]
+        parts = itertools.chain(
+            self._calls_of([group for group in due if group not in large]),
+            *(self._calls_of([g], [kind]) for g in large for kind in hard_values.KINDS),
+        )
+        verdicts, unanswered = dict.fromkeys(together, _PASSED), set[Group]()
+        for group, calls in parts:
+            unanswered |= {group} if calls is None else set()
             for candidate in due[group]:
-                verdict = self._judge(candidate, calls, together) if calls else _PASSED
-                self._verdicts[self._key(candidate)] = verdict
-                if calls is not None:
-                    self._stored.put(candidate, verdict, self._situation(group))
+                if calls and not verdicts[candidate].fault:
+                    verdicts[candidate] = self._judge(candidate, calls, together)
+            del calls  # before the next are made
+        for candidate, verdict in verdicts.items():
+            self._verdicts[self._key(candidate)] = verdict
+            if candidate.group not in unanswered:
+                self._stored.put(candidate, verdict, self._situation(candidate.group))
 
-    def _calls_of(self, groups: list[Group]) -> Iterator[tuple[Group, dict[str, Check] | None]]:
+    def _calls_of(
+        self, groups: list[Group], kinds: Sequence[str] = hard_values.KINDS
+    ) -> Iterator[tuple[Group, dict[str, Check] | None]]:
         """Made in a forked process, since the reference itself may crash on such values."""
         yield from ((group, self._calls[group]) for group in groups if group in self._calls)
         new = [group for group in groups if group not in self._calls]
-        jobs = [functools.partial(self._make_calls, group) for group in new]
+        jobs = [functools.partial(self._make_calls, group, kinds) for group in new]
         for index, calls in forked.run(jobs, min(host.cores(), 2), _SECONDS):
             if isinstance(calls, WorkerError):
                 warnings.warn(
@@ -106,7 +121,8 @@ class HardChecker:
                 )
                 yield new[index], None
                 continue
-            if (size := len(calls) * _elements(new[index])) <= self._room:
+            size = len(calls) * _elements(new[index])
+            if kinds == hard_values.KINDS and size <= self._room:
                 self._calls[new[index]], self._room = calls, self._room - size
             yield new[index], calls
 
@@ -125,9 +141,9 @@ class HardChecker:
         self._values = {}
         self._values = self._maker.busy_values(self._sample, wanted)
 
-    def _make_calls(self, group: Group) -> dict[str, Check]:
+    def _make_calls(self, group: Group, kinds: Sequence[str]) -> dict[str, Check]:
         call, sizes = self._maker.real_call(group, self._values)
-        return hard_values.hard_checks(group, *call, sizes, self._runner.bench.threads)
+        return hard_values.hard_checks(group, *call, sizes, self._runner.bench.threads, kinds)
 
     def _judge(
         self, candidate: Candidate, calls: Mapping[str, Check], together: list[Candidate]

@@ -7,6 +7,7 @@ from typing import Any
 from collage.graph.form import Form, arranged, as_stored, restored
 from collage.graph.group import Group
 from collage.graph.sizes import measure
+from collage.graph.work import peak_bytes
 from collage.optimizer.accuracy.emulation import narrow_check
 from collage.optimizer.accuracy.provoked import provoked
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference, Reference
@@ -28,6 +29,7 @@ class TrialMaker:
         self._builder, self._reference, self._tolerance = builder, reference, tolerance
         self._lowering = lowering = builder.lowering
         self._graph, self._threads = lowering.graph, lowering.target.threads
+        self._peaks: dict[tuple[int, ...], int] = {}
 
     def names(self, pieces: Iterable[Piece]) -> list[str]:
         """The values at the pieces' edges, and those that give their sizes."""
@@ -85,7 +87,9 @@ class TrialMaker:
 
     def of_model(self, program: Program, check: Check, sizes: Sizes) -> Trial:
         work = sum(node.work for node in self._graph.nodes)
-        return Trial(program, self._weights(program), *check, sizes, work)
+        if (key := tuple(sizes.values())) not in self._peaks:
+            self._peaks[key] = peak_bytes(self._graph.model, sizes)
+        return Trial(program, self._weights(program), *check, sizes, work, self._peaks[key])
 
     def of_piece(
         self, piece: Piece, values: Arrays, memo: dict[Any, Any], rivals: Sequence[Piece] = ()

@@ -42,6 +42,7 @@ def open_session(
     options.log_severity_level = 4  # errors arrive as exceptions
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False  # all of which any one answer would keep alive
     # With no VNNI, its sums of 8-bit weights would saturate.
     options.add_session_config_entry("session.x64quantprecision", "1")
     if not alone:  # or its idle threads spin on the cores that the next group needs
