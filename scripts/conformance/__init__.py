@@ -1,0 +1,1 @@
+"""Long checks of answers, against ONNX's own cases and against ONNX Runtime."""
