@@ -26,6 +26,7 @@ from collage.optimizer.frontend.importer import import_model
 from collage.optimizer.frontend.job import Job
 from collage.optimizer.lower.annotate import annotate, serialize
 from collage.optimizer.lower.build import Builder
+from collage.optimizer.lower.guards import finite_by_inputs
 from collage.optimizer.lower.steps import Lowering
 from collage.optimizer.measure.for_backends import BackendMeasurer
 from collage.optimizer.measure.handover import Handovers
@@ -197,6 +198,8 @@ class Run:
         cold = sum(array.nbytes for array in graph.constants.values()) > target.cache_bytes
         self._lowering = lowering = Lowering(graph, catalog.lineup, target)
         lowering.batching = options.batching
+        if target.asynchronous:  # where each check is a launch
+            lowering.finite_by = finite_by_inputs(graph, job.samples)
         self._builder = builder = Builder(lowering, cache, folder)
         self.runner = runner = TrialRunner(worker, Bench(target.name, target.threads), cold)
         reference = _reference(catalog, builder, runner)

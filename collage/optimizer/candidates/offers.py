@@ -70,15 +70,19 @@ class Candidate:
         return tuple(margin for node in nodes for margin in node.assumes)
 
     @property
+    def stops_early(self) -> bool:
+        """Whether it has a guard other than bounds on each element, which can be told later."""
+        spread = any(bounds.least_deviation for bounds in self.variant.assumes.values())
+        return spread or self.variant.guards or bool(self.assumes)
+
+    @property
     def layouts(self) -> list[str]:
         return [layout for _, layout in (*self.inputs, *self.outputs)]
 
     def given_finite(self) -> "Candidate | None":
         """The same behind a guard, if that keeps every NaN and infinity from it."""
-        group, assumes = (
-            self.group,
-            finite(self.group, self.group.inputs) | dict(self.variant.assumes),
-        )
+        group = self.group
+        assumes = finite(group, group.inputs) | dict(self.variant.assumes)
         if assumes == self.variant.assumes or makes_nan(group):
             return None
         return replace(self, variant=replace(self.variant, assumes=assumes))
@@ -151,8 +155,8 @@ class Offers(ABC):
         except Exception as error:
             return [], f"its backend failed on it: {type(error).__name__}: {first_line(error)}"
         found = [Candidate(self.backend, match, v) for v in variants if self._in_range(v)]
-        if self.target.asynchronous and any(each.guarded or each.assumes for each in found):
-            return [], "it needs a guard, and only a CPU has those"
+        if self.target.asynchronous and any(each.stops_early for each in found):
+            return [], "it needs a kind of guard that only a CPU has"
         return list({c.identity: c for c in found}.values()), None
 
     def _in_range(self, variant: Variant) -> bool:

@@ -175,6 +175,8 @@ class Lowering:
         }
         self.usual: Mapping[str, Bounds] = {}
         """Under an error budget, what the model's inputs of floats have been like."""
+        self.finite_by: Mapping[str, frozenset[str]] = {}
+        """The values that are finite if these inputs of the model are, which are checked once."""
         self.batching = True
         self._symbols: dict[Piece, str] = {}
 
@@ -219,27 +221,37 @@ class Lowering:
         if isinstance(kernel, TirKernel) and not self.target.asynchronous:
             step = replace(step, roomy=piece.variant.roomy)
         checks = [
-            self._check((name, piece.variant.layout(name)), bounds)
+            check
             for name, bounds in piece.variant.assumes.items()
+            if name not in self.vouched(piece)
+            for check in self._checks((name, piece.variant.layout(name)), bounds)
         ]
         step = self._with_rows(replace(step, guards=piece.variant.guards), piece)
         if isinstance(kernel, TirKernel) and kernel.count:
             counting, step = _counting(step, kernel)
             checks.append(counting)
         if isinstance(kernel, precision.MaskedKernel):
-            return self._masked(step, kernel)
+            return [*checks, *self._masked(step, kernel)]
         if isinstance(kernel, StackedKernel):
-            return self._stacked(step, kernel)
+            return [*checks, *self._stacked(step, kernel)]
         if not unchecked:  # libraries and engines check their own indices
             return [*checks, step]
         if self.target.asynchronous:
-            return self._with_safe_indices(step, piece)
+            return [*checks, *self._with_safe_indices(step, piece)]
         return [*checks, *self._guards(piece), step]
+
+    def vouched(self, candidate: Candidate) -> list[str]:
+        """The values that it assumes to be finite, and that the `entry` checks answer for."""
+        assumes = candidate.variant.assumes
+        return [name for name in assumes if assumes[name] == Bounds() and name in self.finite_by]
 
     def entry(self, pieces: Iterable[Piece]) -> list[Step]:
         """What a saved module checks first. An error budget holds only for its usual inputs."""
-        rounds = any(isinstance(piece, Candidate) and piece.precision for piece in pieces)
-        return [self._check((n, layout.PLAIN), b) for n, b in self.usual.items() if rounds]
+        candidates = [piece for piece in pieces if isinstance(piece, Candidate)]
+        vouching = {n for c in candidates for name in self.vouched(c) for n in self.finite_by[name]}
+        due = dict.fromkeys(sorted(vouching), Bounds())
+        due |= self.usual if any(candidate.precision for candidate in candidates) else {}
+        return [step for n, b in due.items() for step in self._checks((n, layout.PLAIN), b)]
 
     def calls(self, pieces: Sequence[Piece], saved: bool = False) -> list[int]:
         """How many instructions each has in a program of them all."""
@@ -337,14 +349,20 @@ class Lowering:
         spec = stored(self.graph.specs[port[0]], port[1])
         return Buffer(spec.dims, spec.dtype)
 
-    def _check(self, port: Port, bounds: Bounds) -> Step:
+    def _checks(self, port: Port, bounds: Bounds) -> list[Step]:
         buffer = self._buffer(port)
         symbols = sizes.ordered(sizes.symbols_in(buffer.shape))
-        build = functools.partial(guards.within, buffer.shape, buffer.dtype, bounds, symbols)
+        recipe = buffer.shape, buffer.dtype, bounds, symbols
         symbol = f"k{digest(self._base, str(buffer), str(bounds), _ranges(symbols))}"
-        kernel = TirKernel([port[0]], build, aligned=False)
+        if self.target.asynchronous:  # the call goes on, and the host reads the flags at its end
+            kernel = TirKernel([port[0]], lambda: self.target.schedule(guards.flagged(*recipe)))
+            flags = port[0], "flags"
+            scratch = {flags: Buffer((guards.flag_count(buffer.shape),), "int32")}
+            tell = Step(f"{symbol}_flag", ExternalKernel([port[0]], "cuda_flag", b""), (flags,), ())
+            return [Step(symbol, kernel, (port,), (flags,), scratch, symbols), tell]
+        kernel = TirKernel([port[0]], functools.partial(guards.within, *recipe), aligned=False)
         step = Step(symbol, kernel, (port,), (), symbols=symbols, guards=True)
-        return replace(step, elementwise=not bounds.least_deviation and self._elementwise(step))
+        return [replace(step, elementwise=not bounds.least_deviation and self._elementwise(step))]
 
     def _guards(self, candidate: Candidate) -> Iterable[Step]:
         for node in candidate.group.nodes:

@@ -150,7 +150,11 @@ class HardChecker:
     ) -> Cost:
         """Those that are checked `together` share a library, which is linked once."""
         trial = self._maker.without_data(candidate, self._values, together)
-        checks = {kind: in_forms(candidate, call) for kind, call in calls.items()}
+        checks = {
+            kind: in_forms(candidate, call)
+            for kind, call in calls.items()
+            if self._maker.may_reach(candidate, call[0])
+        }
         job, patience = self._runner.bench.first_fault, timeout([trial], len(checks))
         fault = self._runner.call(job, trial, checks, timeout=patience)
         if isinstance(fault, WorkerError):

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from collage.graph.form import Form, arranged, as_stored, restored
 from collage.graph.group import Group
 from collage.graph.sizes import measure
@@ -84,6 +86,10 @@ class TrialMaker:
         call = inputs, expected, self._tolerance
         allowed = allowance(self._graph.model, nodes, call, sizes, self._threads)
         return (inputs, expected, allowed), sizes
+
+    def may_reach(self, candidate: Candidate, inputs: Arrays) -> bool:
+        """Whether a module's first checks would let these values through to it."""
+        return all(np.isfinite(inputs[name]).all() for name in self._lowering.vouched(candidate))
 
     def of_model(self, program: Program, check: Check, sizes: Sizes) -> Trial:
         work = sum(node.work for node in self._graph.nodes)

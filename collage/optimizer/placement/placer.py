@@ -186,7 +186,7 @@ class Placer:
     def _guarded(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Those that only lose a NaN or an infinity, listed anew behind a guard."""
         catalog = self.catalog
-        due = () if catalog.target.asynchronous else filter(self._hard.needs_finite, candidates)
+        due = filter(self._hard.needs_finite, candidates)
         found = {old: new for old in due if (new := old.given_finite())}
         catalog.candidates[:] = [found.get(each, each) for each in catalog.candidates]
         return list(found.values())
