@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=schema.json
 # Placed precision against int8 throughout. An error of 1 rules nothing out, so that cell has every
 # layer in whichever format is fastest for it: int8, wherever that pays.
-# To make the models and their calls: python scripts/precision_models.py models minilm resnet50
+# To make the models and their calls: python -m scripts.benchmarks.precision_models models minilm resnet50
 title: "Placed precision against all-int8, CPU"
 target: cpu
 models:

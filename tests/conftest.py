@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -24,10 +25,8 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def one_worker(request):
     """Starting one for each small model would take most of the time."""
-    if "gpu" in request.path.parts or request.path.stem in ("test_faults", "test_evolution"):
-        yield  # these change the worker's environment, or count processes
-        return
-    with keeping_worker():
+    own = request.node.get_closest_marker("own_workers")
+    with contextlib.nullcontext() if own else keeping_worker():
         yield
 
 
@@ -60,6 +59,6 @@ class Unraced(Options):
 def no_verdict(request):
     """As if each `optimize` in this process had `race=False`: the engines are slow to start."""
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.stem != "test_verdict":
+        if not request.node.get_closest_marker("shipped_defaults"):
             patch.setattr(api, "Options", Unraced)
         yield

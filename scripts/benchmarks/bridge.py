@@ -1,7 +1,7 @@
 """Programs in other languages, from end to end, with and without the bridge.
 
     pip install sherpa-onnx silero-vad && apt-get install espeak-ng
-    python scripts/bridge_benchmark.py FOLDER node sherpa c --headers INCLUDE
+    python -m scripts.benchmarks.bridge FOLDER node sherpa c --headers INCLUDE
 
 INCLUDE has onnxruntime_c_api.h. Each program is recorded on some data, optimized from the recording
 alone, and bundled. It then runs on other data with no Python on its path, in turns with itself on
@@ -21,10 +21,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from client_benchmark import minilm, texts
 
 from collage.optimizer import workloads
 from collage.tools import bridge
+from scripts.benchmarks.clients import minilm, texts
 
 HERE = Path(__file__).with_name("bridge_programs")
 RECORDED, UNSEEN = 1, 0

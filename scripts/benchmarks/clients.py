@@ -1,7 +1,7 @@
 """Published clients of ONNX Runtime, from end to end, with and without `collage.install`.
 
     pip install fastembed magika silero-vad optimum-onnx
-    python scripts/client_benchmark.py FOLDER fastembed magika silero optimum
+    python -m scripts.benchmarks.clients FOLDER fastembed magika silero optimum
 
 Each client is recorded on some data. Its models are optimized from the recording alone, and it then
 serves other data, in turns with itself on ONNX Runtime. What is already in FOLDER is not made

@@ -1,6 +1,6 @@
 """How near each of `tvm-tiled`'s number formats comes to this CPU's peak for its instructions.
 
-    python scripts/kernel_peak.py [--cpu x86-64-v3] [--only dense] [--all]
+    python -m scripts.benchmarks.kernel_peak [--cpu x86-64-v3] [--only dense] [--all]
 
 The peak is a loop of the format's instructions on registers alone. A kernel is the whole layer on
 one thread: rounding the input, the product, the bias and a ReLU.

@@ -1,6 +1,6 @@
 """Measure what Collage costs around the kernels: a cached run, loading, and one tiny call.
 
-python scripts/overhead_benchmark.py
+python -m scripts.benchmarks.overhead
 """
 
 import statistics

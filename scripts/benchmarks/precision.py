@@ -1,7 +1,7 @@
 """Race modules that have an error budget against the engines and their own quantizers.
 
-    python scripts/precision_models.py models
-    python scripts/precision_benchmark.py models/minilm.onnx models/resnet50.onnx
+    python -m scripts.benchmarks.precision_models models
+    python -m scripts.benchmarks.precision models/minilm.onnx models/resnet50.onnx
 
 Beside MODEL.onnx is MODEL.data, with calls in `calibration` and in `test`. Everything is fitted on
 the first, and every error is taken on the second. A module races the fastest rival whose error is
@@ -173,7 +173,9 @@ def main() -> None:
         m.with_suffix(".data") / part for m in models for part in ("calibration", "test")
     ):
         if not folder.is_dir():
-            parser.error(f"{folder} is missing. scripts/precision_models.py writes such folders")
+            parser.error(
+                f"{folder} is missing. scripts/benchmarks/precision_models.py writes such folders"
+            )
     heading = ["Model", "Budget", "Collage, ms", "Error", "Fastest rival within it", "ms", "Error"]
     print(f"{host.processor().name}, {settings['threads']} threads\n")
     print(f"| {' | '.join(heading)} | Speed-up |\n|{'---|' * 8}")

@@ -1,7 +1,7 @@
-"""Fetch the models for precision_benchmark.py, and write real calls for each.
+"""Fetch the models for precision.py, and write real calls for each.
 
     pip install torch transformers scikit-image
-    python scripts/precision_models.py models [minilm bert resnet50 vit]
+    python -m scripts.benchmarks.precision_models models [minilm bert resnet50 vit]
 
 Each NAME gets NAME.onnx, 32 calls in NAME.data/calibration and 16 in NAME.data/test. The two sets
 share no source: different paragraphs of Python's manual, or crops of different photographs.

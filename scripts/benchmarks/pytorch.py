@@ -1,6 +1,6 @@
 """Race `torch.compile(backend="collage")` against eager PyTorch and Inductor with freezing on.
 
-python scripts/pytorch_benchmark.py [resnet50] [bert] [--rounds 15]
+python -m scripts.benchmarks.pytorch [resnet50] [bert] [--rounds 15]
 
 The models come from `transformers`, with their published weights, and run at batch 1 on all cores.
 Run it with nothing else running.

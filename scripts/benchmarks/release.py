@@ -1,8 +1,8 @@
 """Whether this code has made any model slower than another version of Collage makes it.
 
 git worktree add ../before COMMIT
-python scripts/release_benchmark.py ../before              # the eight models of the table
-python scripts/release_benchmark.py ../before resnet50
+python -m scripts.benchmarks.release ../before              # the eight models of the table
+python -m scripts.benchmarks.release ../before resnet50
 
 The other version optimizes each model, and this one builds the same placement, so that the luck of
 a search plays no part. Each module is then run by its own version, in a process of its own, and
@@ -20,13 +20,13 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from benchmark_table import MODELS, model_file
 
 from collage.optimizer.frontend.samples import generate
 from collage.runtime import timing
 from collage.runtime.format import archive
+from scripts.benchmarks.table import MODELS, model_file
 
-HERE = Path(__file__).parents[1]
+HERE = Path(__file__).parents[2]
 TIMER = """
 import statistics, sys, numpy, collage
 from collage.runtime import timing

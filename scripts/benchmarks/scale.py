@@ -1,7 +1,7 @@
 """How optimizing grows with a model: ten times the layers, and weights over 2 GB.
 
-python scripts/scale_benchmark.py layers    # 30 and 300 blocks
-python scripts/scale_benchmark.py weights   # 2.5 GB, in an external file
+python -m scripts.benchmarks.scale layers    # 30 and 300 blocks
+python -m scripts.benchmarks.scale weights   # 2.5 GB, in an external file
 """
 
 import argparse
@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from benchmark_table import optimize
 from onnx import helper
 
 import collage
 from collage.runtime.externals import onnxruntime
+from scripts.benchmarks.table import optimize
 
 
 def write_model(folder: Path, blocks: int, width: int) -> Path:

@@ -1,6 +1,6 @@
 """Time the dynamic program on NASNet's own candidates, its cells repeated to any length.
 
-python scripts/search_benchmark.py
+python -m scripts.benchmarks.search
 """
 
 import itertools

@@ -1,9 +1,9 @@
 """Modules with size ranges, on three published models, beside the engines.
 
-python scripts/serving_benchmark.py FOLDER minilm    # 200 random shapes, then three races
-python scripts/serving_benchmark.py FOLDER from_c    # MiniLM as a C library, beside module.run
-python scripts/serving_benchmark.py FOLDER decoder   # needs torch and transformers, to export it
-python scripts/serving_benchmark.py FOLDER speech    # needs piper-tts
+python -m scripts.benchmarks.serving FOLDER minilm    # 200 random shapes, then three races
+python -m scripts.benchmarks.serving FOLDER from_c    # MiniLM as a C library, beside module.run
+python -m scripts.benchmarks.serving FOLDER decoder   # needs torch and transformers, to export it
+python -m scripts.benchmarks.serving FOLDER speech    # needs piper-tts
 
 A module that is already in FOLDER is not made again. Run it with nothing else running.
 """

@@ -1,8 +1,8 @@
 """Make the table in docs/performance.md: optimize each model, then race it against the engines.
 
-python scripts/benchmark_table.py                        # all the models, on all cores
-python scripts/benchmark_table.py --threads 1 resnet50   # some of them, or ONNX files
-python scripts/benchmark_table.py resnet50@8             # at a batch of 8
+python -m scripts.benchmarks.table                        # all the models, on all cores
+python -m scripts.benchmarks.table --threads 1 resnet50   # some of them, or ONNX files
+python -m scripts.benchmarks.table resnet50@8             # at a batch of 8
 
 Run it with nothing else running. It needs the `cpu`, `dev` and `torch` extras, and `transformers`.
 """
@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 import psutil
-import published_models
 
 from collage.optimizer import workloads
 from collage.optimizer.frontend.samples import generate
@@ -27,6 +26,7 @@ from collage.optimizer.rivals.contestants import Contestant
 from collage.runtime.format import archive
 from collage.tools.benchmark import benchmark
 from collage.workers.process import Worker
+from scripts.benchmarks import published_models
 
 MODELS = [*(name for name in workloads.ALL if name != "gcn"), "minilm", *published_models.MODELS]
 PEERS = ("onnxruntime", "openvino")

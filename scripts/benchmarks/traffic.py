@@ -1,10 +1,10 @@
 """A module under a service's traffic, in turns with the engine that it would otherwise call.
 
-python scripts/traffic_benchmark.py FOLDER small     # small models with ranges, on one thread
-python scripts/traffic_benchmark.py FOLDER engine    # a module that is one engine, beside it
-python scripts/traffic_benchmark.py FOLDER callers   # four threads sending texts to MiniLM
-python scripts/traffic_benchmark.py FOLDER busy      # MiniLM while another process holds a core
-python scripts/traffic_benchmark.py FOLDER forks     # the memory that a forked worker adds
+python -m scripts.benchmarks.traffic FOLDER small     # small models with ranges, on one thread
+python -m scripts.benchmarks.traffic FOLDER engine    # a module that is one engine, beside it
+python -m scripts.benchmarks.traffic FOLDER callers   # four threads sending texts to MiniLM
+python -m scripts.benchmarks.traffic FOLDER busy      # MiniLM while another process holds a core
+python -m scripts.benchmarks.traffic FOLDER forks     # the memory that a forked worker adds
 
 A module that is already in FOLDER is not made again. Run it with nothing else running.
 """

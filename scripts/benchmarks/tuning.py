@@ -1,6 +1,6 @@
 """Tune one matrix product from an empty cache, and race the result against ONNX Runtime.
 
-python scripts/tuning_benchmark.py [--trials 64] [--shape 128 768 768] [--threads N]
+python -m scripts.benchmarks.tuning [--trials 64] [--shape 128 768 768] [--threads N]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Run every operator on every backend that takes it over hard values, against ONNX Runtime.
 
-    python scripts/hard_sweep.py [--backends NAME...] [--only GLOB...] [--sample N --seed S]
+    python -m scripts.conformance.hard_sweep [--backends NAME...] [--only GLOB...] [--sample N --seed S]
 
 Many operators go side by side in one model. Each model is built twice: as it is, and with a test
 for NaN on every output, which makes missing values observable. The exit code is 0 only if every
@@ -21,7 +21,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from hard_cases import OPSET, Case, Input, cases
 
 import collage
 from collage.graph.intervals import ANYTHING, numbers_of
@@ -30,6 +29,7 @@ from collage.optimizer.accuracy.hard_values import EXTREMES, INFINITIES, LARGE, 
 from collage.runtime.externals import onnxruntime as engine
 from collage.runtime.spec import Arrays
 from collage.workers.scratch import keeping_worker
+from scripts.conformance.hard_cases import OPSET, Case, Input, cases
 
 BACKENDS = ("tvm", "tvm-tiled", "onednn", "mkl", "openvino", "onnxruntime")
 KINDS = (OFFSET, LARGE, TIES, EXTREMES, INFINITIES, NAN)

@@ -1,6 +1,6 @@
 """Optimize the nine model-zoo graphs in the onnx package, and compare with their stored outputs.
 
-    python scripts/model_zoo.py logs/zoo.jsonl [--backends tvm-tiled] [--only GLOB] [--again]
+    python -m scripts.conformance.model_zoo logs/zoo.jsonl [--backends tvm-tiled] [--only GLOB] [--again]
 
 Every weight in them is the same number, so they check structure only. A graph fails if its output
 differs, or if any candidate was built and then rejected.
@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from verdicts import Log, add_arguments
 
 import collage
+from scripts.conformance.verdicts import Log, add_arguments
 
 FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 

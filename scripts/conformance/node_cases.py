@@ -1,6 +1,6 @@
 """Run ONNX's node conformance cases through Collage, with each node on its kernels if it can be.
 
-    python scripts/conformance.py logs/conformance.jsonl [--seconds 300] [--only GLOB] [--again]
+    python -m scripts.conformance.node_cases logs/conformance.jsonl [--seconds 300] [--only GLOB] [--again]
 
 Each verdict is appended to the file at once, and a later run goes on from there. The exit code is
 0 only if every case was run, and Collage passed each one that ONNX Runtime passes.
@@ -22,7 +22,6 @@ import onnx
 import onnx.backend.test.case.node as node_cases
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.runner import Runner
-from verdicts import Log, add_arguments
 
 import collage
 from collage.adapters import onnx_backend
@@ -30,6 +29,7 @@ from collage.backends.untuned import Untuned
 from collage.errors import first_line
 from collage.runtime.externals import onnxruntime as engine
 from collage.workers.scratch import keeping_worker
+from scripts.conformance.verdicts import Log, add_arguments
 
 VERDICTS = {
     "kernels": "pass on Collage's kernels, with no engine",

@@ -1,6 +1,6 @@
 """Place random graphs at random across the installed CPU backends, and compare with ONNX Runtime.
 
-    python scripts/random_placements.py logs/random.jsonl [--graphs 1000] [--seconds 300] [--again]
+    python -m scripts.conformance.random_placements logs/random.jsonl [--graphs 1000] [--seconds 300] [--again]
 
 A graph fails if its values differ, or if any candidate was built and then rejected, since the
 search would hide a wrong kernel by going round it. A later run goes on from the same file.
@@ -15,13 +15,13 @@ from typing import Any
 import networkx as nx
 import numpy as np
 import onnx
-from random_graphs import Draft
-from random_steps import grow
-from verdicts import Log, add_arguments
 
 import collage
 from collage.backends.registry import BUILT_IN, survey
 from collage.optimizer.report.data import FORMAT
+from scripts.conformance.random_graphs import Draft
+from scripts.conformance.random_steps import grow
+from scripts.conformance.verdicts import Log, add_arguments
 
 _TOLERANCE = 1e-4
 _PINNED = 4  # one graph in this many

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from random_graphs import SIZES, WIDTHS, Draft, Unfit
+
+from scripts.conformance.random_graphs import SIZES, WIDTHS, Draft, Unfit
 
 _ACTIVATIONS = ["Relu", "Relu", "Relu", "Sigmoid", "Tanh", "Erf", "Neg", "Abs", "Exp", "Sin"]
 _ACTIVATIONS += ["HardSwish", "HardSigmoid", "LeakyRelu", "Elu", "Softplus", "Gelu", "Clip"]

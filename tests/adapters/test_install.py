@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 import pytest
 from models import assert_same, expected, normal, ort, parse, python
+from places import RELEASED
 
 import collage
 from collage.tools.cli import main
 
-RELEASED = __file__.replace("test_install.py", "released/files/")
 Session = ort.InferenceSession  # as a library has it that was imported before the install
 errors = ort.capi.onnxruntime_pybind11_state
 
@@ -129,7 +129,7 @@ def test_what_cannot_be_served_gives_one_warning_and_the_engines_session(
     (tmp_path / "cut.collage").write_bytes((folder / "m.collage").read_bytes()[:999])
     assert "m.data has changed" in opened(folder, tmp_path / "m.onnx")
     assert "not the file that it was made from" in opened(folder, tmp_path / "new.onnx")
-    assert "does not say which file" in opened(RELEASED + "fixed.collage", RELEASED + "fixed.onnx")
+    assert "does not say which file" in opened(RELEASED / "fixed.collage", RELEASED / "fixed.onnx")
     assert "damaged" in opened(tmp_path / "cut.collage", folder / "m.onnx")
     assert "holds no .collage" in opened(folder / "calls", folder / "m.onnx")
     monkeypatch.setattr(collage.runtime.host, "flags", frozenset)

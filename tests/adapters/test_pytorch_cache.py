@@ -2,8 +2,8 @@
 
 import importlib.metadata
 import shutil
-from pathlib import Path
 
+from places import RELEASED
 from pytorch_support import compiler, same, torch  # noqa: F401 - `compiler` is a fixture
 
 import collage
@@ -11,7 +11,7 @@ from collage.adapters.pytorch import cache_key
 from collage.backends import registry
 from collage.settings.options import Options
 
-RELEASED = Path(__file__).parent / "released" / "files" / "cache" / "torch-v1"
+STORED = RELEASED / "cache" / "torch-v1"
 PLUG_IN = """
 import collage
 
@@ -73,8 +73,8 @@ def test_so_is_a_plug_ins_code_and_its_librarys_version(tmp_path, monkeypatch):
 
 
 def test_what_an_earlier_release_stored_is_left_alone(compiled):
-    folder = shutil.copytree(RELEASED, compiled.folder / "torch-v1")
-    (old,) = RELEASED.iterdir()
+    folder = shutil.copytree(STORED, compiled.folder / "torch-v1")
+    (old,) = STORED.iterdir()
     same(compiled(lambda x: x * 2 + 1)(torch.ones(3)), torch.full((3,), 3.0))
     assert compiled.calls == [2] and len(list(folder.iterdir())) == 2
     assert (folder / old.name).read_bytes() == old.read_bytes()

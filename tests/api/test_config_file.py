@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 import pytest
 from models import parse, python
+from places import ROOT
 
 import collage
 from collage.api.config import file as config_file
@@ -15,7 +16,7 @@ from collage.settings.options import DECLARED, Options, flag_of
 from collage.tools.cli import main
 from collage.tools.experiments.matrix import expand
 
-CONFIGS = Path(__file__).parent.parent / "configs"
+CONFIGS = ROOT / "configs"
 CLEAN = """\
 # Café
 backends: [tvm-tiled, onnxruntime]

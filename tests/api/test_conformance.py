@@ -1,7 +1,6 @@
 """Seeded samples of the long checks in `scripts/`, and the model-zoo graphs of the onnx package."""
 
 import random
-import sys
 from pathlib import Path
 
 import onnx
@@ -12,13 +11,8 @@ import collage
 from collage.backends.api import TirKernel, Variant
 from collage.backends.untuned import Untuned
 
-sys.path.append(str(Path(__file__).parents[1] / "scripts"))
-
 pytest.importorskip("onnxruntime")
-import conformance
-import hard_cases
-import hard_sweep
-import random_placements
+from scripts.conformance import hard_cases, hard_sweep, node_cases, random_placements
 
 ZOO = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
@@ -26,10 +20,10 @@ ZOO = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 @pytest.mark.slow
 def test_a_sample_of_the_node_cases_passes():
     draw, verdicts = random.Random(0), {}
-    for family in draw.sample(conformance.families(), 30):
-        if cases := conformance.cases(family):
+    for family in draw.sample(node_cases.families(), 30):
+        if cases := node_cases.cases(family):
             case = draw.choice(cases)
-            verdicts[case.name] = conformance.judge(case)
+            verdicts[case.name] = node_cases.judge(case)
     assert {n: v for n, v in verdicts.items() if v["verdict"] in ("failed", "caught")} == {}
     assert sum(row["verdict"] == "kernels" for row in verdicts.values()) >= 15
 

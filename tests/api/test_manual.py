@@ -1,12 +1,11 @@
 """The manual's programs run, and its links and its list of folders are true."""
 
 import re
-from pathlib import Path
 
 import pytest
 from models import python
+from places import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -10,6 +10,8 @@ from models import assert_same, expected, failures, normal, python
 import collage
 from collage.optimizer import workloads
 
+pytestmark = pytest.mark.shipped_defaults
+
 
 def check_saved(model, inputs, folder, **options):
     module = collage.optimize(model, target="cpu", search="op", **options)

@@ -2,15 +2,14 @@
 
 import json
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 from models import assert_same, expected, failures, normal, optimized, parse, placed, python
+from places import ROOT
 
 from collage import Backend, Pattern, PythonKernel, Variant, anything, op
 
-ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "onnx-engine"
 
 

@@ -3,17 +3,16 @@
 import json
 import os
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 from models import assert_same, expected, failures, normal, optimized, parse, placed, python
+from places import ROOT
 from tvm import te
 
 import collage
 from collage import Backend, CKernel, FusionRule, Pattern, PythonKernel, TirKernel, anything, op
 
-ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "numpy-backend"
 
 

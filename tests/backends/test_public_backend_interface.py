@@ -6,10 +6,12 @@ import importlib.util
 import re
 from pathlib import Path
 
+from places import ROOT
+
 import collage
 
 PACKAGE = Path(collage.__file__).parent
-REFERENCE = Path(__file__).parent.parent / "docs" / "backend-reference.md"
+REFERENCE = ROOT / "docs" / "backend-reference.md"
 INTERFACE = {"api", "dsl", "registry"}
 
 

@@ -15,7 +15,6 @@ from collage.runtime.cuda.api import wheel_files
 
 SOURCES = Path(__file__).with_name("standins")
 ROOT = Path(__file__).parents[2]
-sys.path.append(str(ROOT))
 
 _LIBRARIES = {
     "cudart": "libcudart.so.13",
@@ -29,6 +28,11 @@ _TIMEOUT_SECONDS = 920
 def pytest_configure(config):
     config.addinivalue_line("markers", "standins: runs over stand-ins for NVIDIA's libraries")
     config.addinivalue_line("markers", "planted_kernel_fault: a fault that a card would show")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_worker():
+    """None is kept here, since these tests change the worker's environment."""
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,12 @@
 """cuDNN's attention over lengths that vary: its plans, and what it is not offered."""
 
 import importlib.util
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 pytest.importorskip("onnxruntime")
-sys.path.append(str(Path(__file__).parents[1]))
 
 import decoders
 import onnxruntime

@@ -1,14 +1,11 @@
 """A stream's state stays on the GPU."""
 
 import functools
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 pytest.importorskip("onnxruntime")
-sys.path.append(str(Path(__file__).parents[1]))
 
 from gpu_support import Foreign, counts
 from models import assert_same, expected, normal, parse

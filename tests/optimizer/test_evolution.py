@@ -15,6 +15,8 @@ from collage.optimizer.placement.search.problem import Option, Problem
 
 SIZE = 12
 
+pytestmark = pytest.mark.own_workers
+
 
 def chain():
     """By its parts, "a" is a little cheaper than "b" on every node."""

@@ -21,6 +21,8 @@ REASONS = {
     "hangs the compiler": "failed to build: hung",
 }
 
+pytestmark = pytest.mark.own_workers
+
 
 @pytest.mark.slow
 def test_each_fault_is_a_recorded_rejection_and_a_right_rival_still_wins(monkeypatch):

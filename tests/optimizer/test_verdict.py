@@ -17,6 +17,8 @@ from collage.tools.cli import main
 pytest.importorskip("openvino")
 ENGINES = {"onnxruntime", "openvino"}
 
+pytestmark = pytest.mark.shipped_defaults
+
 
 class Sleeper(collage.Backend):
     """Right, and far slower than any engine."""

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from c_calls import Library
 from models import assert_same, expected, normal, ort, parse
+from places import SUPPORT
 
 import collage
 from collage.optimizer.lower import stacks
@@ -118,7 +119,7 @@ def test_the_native_code_is_clean_under_thread_sanitizer(tmp_path, monkeypatch):
     decoder()[1].save(tmp_path / "chat.collage")
     monkeypatch.setenv("CXX", "c++ -fsanitize=thread")
     assert main(["bundle", str(tmp_path / "chat.collage"), "--c", "-o", str(tmp_path)]) == 0
-    source = Path(__file__).with_name("c_streams.c")
+    source = SUPPORT / "c_streams.c"
     flags = "-fsanitize=thread", "-I.", "-L.", "-lchat", "-Wl,-rpath,.", "-pthread", "-lm"
     subprocess.run(["cc", source, *flags], cwd=tmp_path, check=True)
     fixed = ["setarch", os.uname().machine, "-R"]  # older sanitizers cannot take every layout

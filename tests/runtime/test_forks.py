@@ -2,16 +2,16 @@
 
 import importlib.util
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 from models import assert_same, expected, normal, parse, python
+from places import SUPPORT
 
 import collage
 from collage.backends import registry
 
-PROGRAM = Path(__file__).with_name("forking.py")
+PROGRAM = SUPPORT / "forking.py"
 BACKENDS = ["tvm-tiled", "onednn", "mkl", "onnxruntime", "openvino"]
 SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in BACKENDS[2:]]
 

@@ -5,7 +5,6 @@ import platform
 import shutil
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import decoders
 import kernel_support
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 from c_calls import Library
 from models import assert_same, expected, normal, parse, small_network
+from places import RELEASED, SUPPORT
 
 import collage
 from collage.cache import Cache
@@ -75,7 +75,7 @@ def test_what_cannot_be_a_c_library_is_refused_with_the_fix(ranged, tmp_path, ca
     collage.optimize(model, backends="onnxruntime", search="op").save(tmp_path / "engine.collage")
     ranged.save(tmp_path / "rows.collage")
     (tmp_path / "Makefile").write_text("mine")
-    old = Path(__file__).parent / "released/files/fixed.collage"
+    old = RELEASED / "fixed.collage"
     for module, words in [
         ("engine.collage", "--backends tvm-tiled"),
         (old, "format 1"),
@@ -147,7 +147,7 @@ def test_two_libraries_on_several_threads_are_clean(decoder, ranged, tmp_path, m
         for name in ("rows", "chat")
         for flag in (f"-I{name}", f"-L{name}", f"-l{name}", f"-Wl,-rpath,{name}")
     ]
-    source = Path(__file__).with_name("c_client.c")
+    source = SUPPORT / "c_client.c"
     built = run("cc", "-fsanitize=address", source, *flags, "-pthread", "-lm", cwd=tmp_path)
     assert built.returncode == 0, built.stderr
     done = run("./a.out", cwd=tmp_path)

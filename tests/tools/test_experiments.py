@@ -143,7 +143,7 @@ def test_a_crash_costs_one_cell_and_a_stopped_run_resumes(folder, capsys):
 
 @pytest.mark.slow
 def test_cells_run_on_a_cluster(folder, tmp_path, monkeypatch):
-    from test_cluster import Dask  # which skips where Dask is absent
+    from dask_cluster import Dask  # which skips where Dask is absent
 
     text = f"{ONE}batch_sizes: [3, 5]\nreuse_builds: true\nrepeats: 1"
     with contextlib.ExitStack() as stack:

@@ -1,5 +1,5 @@
 // The little of ONNX Runtime's C interface that the bridge needs. A program reaches it through a table
-// of functions that only ever grows, so each keeps its slot. tests/test_bridge_interface.py compares
+// of functions that only ever grows, so each keeps its slot. tests/bridge/test_bridge_interface.py compares
 // all this with the real header.
 #pragma once
 
