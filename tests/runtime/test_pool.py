@@ -1,7 +1,11 @@
-"""A module's answers and its threads do not depend on what else its process has done."""
+"""A module's answers and its threads do not depend on what else its process has done.
+
+And the pool divides loops well among teams of any size.
+"""
 
 import functools
 import platform
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +15,7 @@ from models import parse, python
 import collage
 from collage.backends import registry
 from collage.runtime import host
+from collage.runtime.native import build
 
 pytestmark = pytest.mark.skipif(host.cores() < 2, reason="needs two cores")
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it sets an x86-64 register")
@@ -53,3 +58,29 @@ def test_every_thread_treats_denormals_as_the_caller_does(check, backend):
 
 def test_a_pinned_thread_does_not_confine_the_pool(check):
     check("tvm-tiled", "pinned")
+
+
+@pytest.fixture(scope="module")
+def native_checks(tmp_path_factory):
+    program = tmp_path_factory.mktemp("checks") / "pool_checks"
+    source = Path(__file__).with_name("pool_checks.cc")
+    flags = "-std=c++17", "-O1", "-pthread", "-fsanitize=thread", f"-I{build.FOLDER}"
+    build.run([*flags, str(source), "-o", str(program)])
+    return program
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "shares_are_level",
+        "every_iteration_runs_once",
+        "a_short_loop_wakes_only_whom_it_needs",
+        "workers_wake_each_other",
+        "finished_shares_are_not_visited",
+        "a_kernel_is_told_its_threads",
+    ],
+)
+def test_large_teams_under_thread_sanitizer(native_checks, name):
+    fixed = "setarch", platform.machine(), "-R"  # older sanitizers cannot take every layout
+    done = subprocess.run([*fixed, native_checks, name], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -46,6 +46,8 @@ _KERNELS_CALL = {
     "__TVMBackendParallelLaunch": "launch",
     "__TVMBackendAllocWorkspace": "take_scratch",
     "__TVMBackendFreeWorkspace": "give_scratch",
+    "__collage_announce": "announce",
+    "__collage_threads": "threads",
 }
 _OBJECT_HEADER = 24  # sizeof(TVMFFIObject)
 

@@ -13,12 +13,14 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <utility>
+
 #include "machine.h"
 
 namespace collage {
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
-constexpr int kPieces = 16, kMostThreads = 256, kMostJobs = 256;
+constexpr int kMostThreads = 256, kMostJobs = 256;
 
 // How a thread does its arithmetic: how it rounds, and whether it flushes denormals. Whoever works
 // on a call does as its caller does, or the answer would depend on who took which piece.
@@ -50,12 +52,17 @@ struct FloatMode {
 struct alignas(64) Share {
   std::atomic<uint32_t> taken;  // from the front in the low half, from the back in the high half
 
-  int take(bool own) {
-    auto left = [](uint32_t counts) { return (counts & 0xffff) + (counts >> 16) < kPieces; };
-    if (!left(taken.load(kRelaxed))) return -1;
+  struct Taken {
+    int piece;  // counted from the share's first, or -1 if none was left
+    bool last;
+  };
+
+  Taken take(int pieces, bool own) {
+    auto left = [pieces](uint32_t counts) { return pieces - static_cast<int>((counts & 0xffff) + (counts >> 16)); };
+    if (left(taken.load(kRelaxed)) <= 0) return {-1, false};
     const uint32_t counts = taken.fetch_add(own ? 1 : 1 << 16, kRelaxed);
-    if (!left(counts)) return -1;
-    return own ? counts & 0xffff : kPieces - 1 - (counts >> 16);
+    if (left(counts) <= 0) return {-1, false};
+    return {static_cast<int>(own ? counts & 0xffff : pieces - 1 - (counts >> 16)), left(counts) == 1};
   }
 };
 
@@ -66,27 +73,47 @@ struct alignas(64) Job {
   std::atomic<int> threads, status;
   std::atomic<bool> owned;
   std::atomic<int> core;
+  int pieces;
   FloatMode mode;
   Task task;
   void* closure;
+  // A bit for each share that has pieces left, so that nobody fetches the others' cache lines.
+  std::atomic<uint64_t> unfinished[kMostThreads / 64];
   Share shares[kMostThreads];
 
-  void prepare(Task new_task, void* new_closure, int count) {
-    for (int i = 0; i < count; ++i) shares[i].taken.store(0, kRelaxed);
-    task = new_task, closure = new_closure, mode = FloatMode::current();
+  void prepare(Task new_task, void* new_closure, Division division) {
+    const int count = division.shares;
+    for (int at = 0; at < count; ++at) shares[at].taken.store(0, kRelaxed);
+    for (int at = 0; at < count; at += 64) unfinished[at / 64].store(~uint64_t{0} >> std::max(at + 64 - count, 0), kRelaxed);
+    task = new_task, closure = new_closure, pieces = division.pieces, mode = FloatMode::current();
     core.store(sched_getcpu(), kRelaxed);
     threads.store(count, kRelaxed), status.store(0, kRelaxed);
   }
 
+  // The first share from `from` on that has pieces left, or else `end` or more.
+  int next_unfinished(int from, int end) const {
+    for (; from < end; from = (from | 63) + 1) {
+      if (const uint64_t bits = unfinished[from / 64].load(kRelaxed) >> from % 64) return from + __builtin_ctzll(bits);
+    }
+    return end;
+  }
+
+  void drain(int share, bool own, Division division) {
+    const int first = division.first_piece(share), count = division.first_piece(share + 1) - first;
+    Team team{nullptr, division.pieces};
+    for (Share::Taken taken{}; !taken.last && (taken = shares[share].take(count, own)).piece >= 0;) {
+      if (taken.last) unfinished[share / 64].fetch_and(~(uint64_t{1} << share % 64), kRelaxed);
+      if (task(first + taken.piece, &team, closure)) status.store(-1, kRelaxed);
+    }
+  }
+
+  // On return, every piece has been begun.
   void work(int seat) {
-    const int count = threads.load(kRelaxed);
-    Team team{nullptr, count * kPieces};
+    const Division division{pieces, threads.load(kRelaxed)};
     mode.adopt();
-    for (int offset = 0; offset < count; ++offset) {
-      const int owner = (seat + offset) % count;
-      for (int piece; (piece = shares[owner].take(offset == 0)) >= 0;) {
-        if (task(owner * kPieces + piece, &team, closure)) status.store(-1, kRelaxed);
-      }
+    drain(seat, true, division);
+    for (auto [from, end] : {std::pair{seat + 1, division.shares}, std::pair{0, seat}}) {
+      while ((from = next_unfinished(from, end)) < end) drain(from++, false, division);
     }
   }
 };
@@ -99,6 +126,8 @@ constexpr int64_t kIdleSpinNs = 400'000;
 constexpr int64_t kWaitSpinNs = 300'000;
 // How long OpenMP's threads spin, at most, with the count that runtime/cpu/openmp.py sets.
 constexpr int64_t kOpenMpSpinNs = 1'500'000;
+// How many workers one thread wakes. Each of those wakes as many, since a wake-up is a system call.
+constexpr int kFanOut = 2;
 
 Job jobs[kMostJobs];
 struct {
@@ -107,11 +136,13 @@ struct {
   sem_t wakeups;
   alignas(64) std::atomic<int> callers{0};
   alignas(64) std::atomic<int> awake{0}, running{0}, asleep{0}, on_openmp{0};
+  std::atomic<int> to_wake{0};  // workers that count as awake, and that nobody has woken yet
   alignas(64) std::atomic<int> wanted{0};
   std::atomic<int64_t> openmp_ended{0};
 } pool;
 thread_local Caller* innermost = nullptr;
 thread_local bool is_worker = false;
+thread_local int64_t announced = kUnknownIterations;
 
 void relax() {
 #if defined(__x86_64__)
@@ -170,6 +201,8 @@ void serve(int worker) {
   }
 }
 
+void pass_on_wakeups();
+
 void* work_forever(void* number) {
   is_worker = true;
   pthread_setname_np(pthread_self(), "collage");
@@ -177,6 +210,7 @@ void* work_forever(void* number) {
   sched_setaffinity(0, sizeof allowed, &allowed);
   for (;;) {
     ++pool.running;
+    pass_on_wakeups();
     serve(static_cast<int>(reinterpret_cast<intptr_t>(number)));
     --pool.running, ++pool.asleep;
     while (sem_wait(&pool.wakeups)) {}
@@ -202,12 +236,21 @@ bool wake_one() {
   return made;
 }
 
-void wake_workers() {
-  const int due = least(pool.wanted.load(kRelaxed), room());
-  for (int awake; (awake = pool.awake.load(kRelaxed)) < due;) {
-    if (!pool.awake.compare_exchange_weak(awake, awake + 1)) continue;
-    if (!wake_one()) return static_cast<void>(--pool.awake);
+void pass_on_wakeups() {
+  for (int woken = 0, left; woken < kFanOut && (left = pool.to_wake.load(kRelaxed)) > 0;) {
+    if (!pool.to_wake.compare_exchange_weak(left, left - 1)) continue;
+    if (!wake_one()) return static_cast<void>(pool.awake -= 1 + pool.to_wake.exchange(0));
+    ++woken;
   }
+}
+
+// `spare` is how many of its threads the caller's loop has no share for.
+void wake_workers(int spare) {
+  const int due = least(pool.wanted.load(kRelaxed) - spare, room());
+  int awake = pool.awake.load(kRelaxed);
+  while (awake < due && !pool.awake.compare_exchange_weak(awake, due)) {}
+  if (awake < due) pool.to_wake += due - awake;
+  pass_on_wakeups();
 }
 
 void await_helpers(Job& job) {
@@ -271,7 +314,7 @@ struct OnOpenMp {
     auto [job, openmp] = *static_cast<OnOpenMp*>(data);
     const int seat = openmp->thread_number();
     if (seat) is_worker = true, leave_core(job->core);
-    job->work(seat);
+    if (seat < job->threads.load(kRelaxed)) job->work(seat);
   }
 };
 
@@ -317,20 +360,22 @@ int Caller::share() const {
   return free < 1 ? 1 : least(free, threads);
 }
 
-int Caller::launch(Task task, void* closure) {
-  const int count = in_loop_ ? 1 : share();
-  if (count == 1 || !(job_ || (job_ = claim_job()))) {
+int Caller::launch(Task task, void* closure, int64_t iterations) {
+  const int count = loop_threads();
+  const Division division = Division::of(iterations, count);
+  if (division.shares == 1 || !(job_ || (job_ = claim_job()))) {
     Team team{nullptr, 1};
     return task(0, &team, closure);
   }
   in_loop_ = true;
-  job_->prepare(task, closure, count);
+  job_->prepare(task, closure, division);
   if (openmp) {
     OnOpenMp data{job_, openmp};
+    // OpenMP ends the threads that a smaller team leaves out, and must then start them again.
     openmp->parallel(OnOpenMp::body, &data, count, 0);
   } else {
     job_->state.store(Job::kOpen, std::memory_order_release);
-    wake_workers();
+    wake_workers(threads - division.shares);
     job_->work(0);
     await_helpers(*job_);
   }
@@ -351,7 +396,7 @@ void await_workers(const Caller& caller) {
 
 // In a forked child, which has only the thread that forked. That one may be inside a call.
 void restart_pool() {
-  pool.workers = pool.awake = pool.running = pool.asleep = pool.wanted = pool.on_openmp = 0;
+  pool.workers = pool.awake = pool.running = pool.asleep = pool.to_wake = pool.wanted = pool.on_openmp = 0;
   contention.since = 0, contention.cores_lost = 0, pool.counted = false;
   sem_init(&pool.wakeups, 0, 0);
   for (int at = 0; at < pool.jobs_used; ++at) jobs[at].state = 0, jobs[at].owned = false;
@@ -370,9 +415,17 @@ void collage_start(int cores) {
   if (!pool.counted.exchange(true) || cores > pool.cores) pool.cores = cores;
 }
 
+void collage_announce(int64_t iterations) { collage::announced = iterations; }
+
+int collage_threads() {
+  using namespace collage;
+  return innermost ? innermost->loop_threads() : is_worker ? 1 : least(pool.cores, kMostThreads);
+}
+
 int collage_launch(collage::Task task, void* closure, int) {
   using namespace collage;
-  if (innermost) return innermost->launch(task, closure);
+  const int64_t iterations = std::exchange(announced, kUnknownIterations);
+  if (innermost) return innermost->launch(task, closure, iterations);
   Caller direct(is_worker ? 1 : pool.cores.load(), nullptr, false);  // such as from Relax's VM
-  return direct.launch(task, closure);
+  return direct.launch(task, closure, iterations);
 }

@@ -6,6 +6,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "division.h"
+
 namespace collage {
 
 struct Team {  // TVMParallelGroupEnv
@@ -45,7 +47,9 @@ class Caller {
   static Caller* current();
   // How many threads it may use now: all of its own, unless other calls need the cores.
   int share() const;
-  int launch(Task task, void* closure);
+  // How many a loop would get. One inside another gets no helpers.
+  int loop_threads() const { return in_loop_ ? 1 : share(); }
+  int launch(Task task, void* closure, int64_t iterations = kUnknownIterations);
 
   const int threads;
   const OpenMp* const openmp;
@@ -72,6 +76,9 @@ void await_workers(const Caller& caller);
 extern "C" {
 // Gives the pool at least this many cores. In a forked child, the first call may also take some away.
 void collage_start(int cores);
+// A kernel says how many iterations its next parallel loop has, and may ask how many threads that gets.
+void collage_announce(int64_t iterations);
+int collage_threads();
 // What a TVM kernel calls for a parallel loop, and for scratch memory.
 int collage_launch(collage::Task task, void* closure, int);
 void* collage_take_scratch(int, int, uint64_t bytes, int, int);

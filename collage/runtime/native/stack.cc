@@ -24,7 +24,7 @@ bool share_out(Caller& caller, size_t count, Work work) {
     }
     return 0;
   };
-  return count == 1 ? work(0) : !count || !caller.launch(task, &shared);
+  return count == 1 ? work(0) : !count || !caller.launch(task, &shared, count);
 }
 
 }  // namespace

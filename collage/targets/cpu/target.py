@@ -19,6 +19,7 @@ from collage.targets import toolchain
 from collage.targets.base import Target
 from collage.targets.cpu import dispatch as cpu_dispatch
 from collage.targets.cpu import schedule as cpu_schedule
+from collage.targets.cpu import team
 
 _MOST_CACHE_A_CORE = 4 << 20
 
@@ -120,7 +121,7 @@ class CpuTarget(Target):
         return tirx.PrimFunc([*variables, tensor], body).with_attr("collage.explicit", True)
 
     def compile(self, function: Any, symbol: str, folder: Path) -> bytes:
-        module = tvm.IRModule({symbol: function.with_attr("global_symbol", symbol)})
+        module = tvm.IRModule({symbol: team.connected(function).with_attr("global_symbol", symbol)})
         if "collage.explicit" in function.attrs:
             passes, target = tirx.transform, self._extended(function.attrs.get("collage.needs", ()))
             for step in (

@@ -54,7 +54,7 @@ class Loaded final : public Module {
   // Before any is made, since a module's seats go by the cores.
   static void start_pool(const Tables& tables) {
     collage_start(limits().cores);
-    tables.connect({collage_launch, collage_take_scratch, collage_give_scratch, message, kMessageBytes});
+    tables.connect({collage_launch, collage_announce, collage_threads, collage_take_scratch, collage_give_scratch, message, kMessageBytes});
   }
 
   // Reads all the weights but those of the reserves.

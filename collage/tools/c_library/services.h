@@ -1,4 +1,4 @@
-// All that the kernels ask of TVM's runtime. It is part of what tables.py writes.
+// All that the kernels ask of TVM's runtime and of the pool. It is part of what tables.py writes.
 #pragma once
 
 #include <cstdio>
@@ -9,6 +9,8 @@ extern "C" {
 decltype(&collage_launch) __TVMBackendParallelLaunch;
 decltype(&collage_take_scratch) __TVMBackendAllocWorkspace;
 decltype(&collage_give_scratch) __TVMBackendFreeWorkspace;
+decltype(&collage_announce) __collage_announce;
+decltype(&collage_threads) __collage_threads;
 }
 
 namespace collage {
@@ -18,6 +20,7 @@ static Services services;
 static void connect(const Services& given) {
   services = given;
   __TVMBackendParallelLaunch = given.launch, __TVMBackendAllocWorkspace = given.take, __TVMBackendFreeWorkspace = given.give;
+  __collage_announce = given.announce, __collage_threads = given.threads;
 }
 
 extern "C" void TVMFFIErrorSetRaisedFromCStrParts(const char*, const char** parts, int32_t count) {

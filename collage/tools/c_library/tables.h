@@ -55,6 +55,8 @@ struct Default {
 
 struct Services {
   decltype(&collage_launch) launch;
+  decltype(&collage_announce) announce;
+  decltype(&collage_threads) threads;
   decltype(&collage_take_scratch) take;
   decltype(&collage_give_scratch) give;
   char* (*message)();
