@@ -11,6 +11,7 @@ from collage.backends.tiled.codegen.geometry import inside
 from collage.backends.tiled.codegen.microkernel import MULTIPLY_ADD, Microkernel
 from collage.backends.tiled.codegen.tile import LINE, Accumulators, Lookahead, Tile, best_tiles
 from collage.backends.tiled.codegen.writer import (
+    Loop,
     Pointer,
     Writer,
     ceil_div,
@@ -68,13 +69,14 @@ class Product:
         packed: Pointer | Sequence[Pointer],
         accumulate: Callable[[TileWork], None],
         finish: Callable[[Expr, Expr, Expr, Expr], None],
-        parallel: bool = True,
+        loop: Loop | None = None,
         expect: Callable[[Expr, Expr, Expr], None] | None = None,
     ) -> None:
         """`finish(batch, row, column, vector)` receives the sums that `accumulate` has made.
 
         `expect(batch, row, column)` is told of each cache line of them before they are made. Where
         `packed` is a list, each of the batch has its own weights and code, and `batch` is a number.
+        `loop` goes over the tiles, in place of a parallel loop.
         """
         tile = self.tile
         down, across = ceil_div(self.rows, tile.rows), ceil_div(self.columns, tile.columns)
@@ -90,7 +92,7 @@ class Product:
             pace = k.let(least(ceil_div(tile.columns, each), lines * LINE))
         extents = (chunks, self.batch, across, each)
         size = self.depth * tile.columns
-        with (k.parallel if parallel else k.loop)(math.prod(extents)) as task:
+        with (loop or k.parallel)(math.prod(extents)) as task:
             chunk, batch, column_tile, inner = map(k.let, unravel(task, extents))
             row_tile = k.let(chunk * each + inner)
 

@@ -26,6 +26,10 @@ from collage.backends.shared.numbers import (
 )
 from collage.graph.graph import in_tir
 from collage.graph.sizes import Dim, Symbol, surely
+from collage.targets.cpu import team
+
+Loop = Callable[[Expr], AbstractContextManager[Expr]]
+"""Writes a loop of that extent, as `Writer.loop` does."""
 
 
 def index(value: Expr) -> Expr:
@@ -261,6 +265,28 @@ class Writer:
     def parallel(self, extent: Expr) -> AbstractContextManager[Expr]:
         """A loop whose iterations the threads share, each taking one contiguous part."""
         return self._loop(extent, tirx.ForKind.PARALLEL)
+
+    def threads(self) -> Expr:
+        """How many threads a parallel loop gets on this call. No result may depend on it."""
+        return self.register(team.threads()).get()
+
+    def level_parts(self, items: Expr, most: Expr) -> Expr:
+        """The fewest parts to cut each item into, up to `most`, for the threads to stay level."""
+        if is_one(most):
+            return 1
+        threads, parts = self.threads(), self.register(index(1))
+        tasks = index(items) * parts.get()
+        idle = round_up(tasks, threads) - tasks
+        with self.repeat(tirx.all(parts.get() < index(most), 8 * idle > tasks)):
+            parts.set(parts.get() + 1)
+        return self.let(parts.get())
+
+    @contextmanager
+    def part_of(self, extent: Expr, part: Expr, parts: Expr) -> Iterator[Expr]:
+        """A loop over one of `parts` runs, which differ in length by one at most."""
+        first = self.let(div(extent * part, parts))
+        with self.loop(self.let(div(extent * (part + 1), parts) - first)) as at:
+            yield self.let(first + at)
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

@@ -156,7 +156,7 @@ def variants(match: Match, cpu: CpuTarget, microkernel: Format) -> Iterator[Vari
     firsts = [t for n in samples(keys) for t in best_tiles(rows, n, cpu, count, microkernel)]
     for first in dict.fromkeys(firsts):
         parts = views[0], views[1], value, result, logits, first, second
-        kernel = _Attention(*parts, block, cpu.threads, guarded, blind)
+        kernel = _Attention(*parts, block, guarded, blind)
         arguments = [*(view.argument for view in (*views, value)), *logits.arguments]
         arguments += [blind.argument] if blind and blind.argument else []
         name, rounds = f"{first}, {second}", microkernel is not FLOAT32
@@ -181,7 +181,6 @@ class _Attention:
     first: Tile
     second: Tile
     block: int
-    threads: int
     guarded: bool
     """Whether some rows of weights count as zeros: those that `blind` names, or else NaNs."""
     blind: Term | None
@@ -190,11 +189,7 @@ class _Attention:
         *batch, queries, keys = self.logits.shape
         heads, width = math.prod(batch), self.first.columns
         blocks = ceil_div(queries, self.block)
-        # Heads are split only as far as is needed to keep the threads level.
-        fewest = min(samples(heads))
-        splits = 1 if fewest >= 8 * self.threads else self.threads // math.gcd(fewest, self.threads)
-        splits = min(splits, max(samples(blocks)))
-        each = ceil_div(blocks, splits)
+        splits = k.level_parts(heads, blocks)  # each part of a head packs its keys again
         with k.parallel(heads * splits) as task:
             number, part = map(k.let, unravel(task, (heads, splits)))
             head, result = self._head(k, number), self.result.matrix(k, number, batch)
@@ -215,8 +210,7 @@ class _Attention:
             if isinstance(head, RoundedHead):
                 packed = k.pin(packed, "int16")
             values = self._packed_values(k, head)
-            with k.loop(each) as at:
-                block = k.let(part * each + at)
+            with k.part_of(blocks, part, splits) as block:
                 start = k.let(block * self.block)
 
                 def body(rows: int) -> None:
@@ -225,8 +219,7 @@ class _Attention:
                     into = result + start * self.result.strides[-2]
                     self._mix(k, head, values, scores, into, rows)
 
-                with k.when(each * splits == blocks or index(block) < index(blocks)):
-                    k.clipped(block, queries, self.block, body)
+                k.clipped(block, queries, self.block, body)
 
     def _head(self, k: KernelWriter, number: Expr) -> Head:
         *batch, queries, keys = self.logits.shape

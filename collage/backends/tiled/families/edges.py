@@ -78,9 +78,10 @@ def variants(match: Match, cpu: CpuTarget) -> Iterator[Variant]:
         count, table, match.shape("table")[0], start, sources, targets, step, scales, epilogue
     )
     arguments = [table, start, sources, targets, *filter(None, [scales]), *epilogue.arguments]
-    for parts in {1, cpu.threads}:
-        write = functools.partial(_write, edges, parts, cpu.lanes)
-        yield frame.variant(f"{parts} parts", arguments, write, sums_in_output=True)
+    for shared in (True, False)[: min(cpu.threads, 2)]:
+        write = functools.partial(_write, edges, shared, cpu.lanes)
+        name = "a part for each thread" if shared else "1 part"
+        yield frame.variant(name, arguments, write, sums_in_output=True)
 
 
 def _names_rows(group: Group, value: Any, count: Any) -> bool:
@@ -110,9 +111,10 @@ def _indices(match: Match, name: str, bound: Any) -> Argument:
     return argument
 
 
-def _write(edges: _Edges, parts: int, lanes: int, k: KernelWriter) -> None:
+def _write(edges: _Edges, shared: bool, lanes: int, k: KernelWriter) -> None:
     """Each part owns some rows of the result and reads every edge, so no two add to one place."""
     (rows, width), result = edges.epilogue.shape, k[edges.epilogue.frame.output]
+    parts = k.let(k.threads()) if shared else 1
     share = ceil_div(rows, parts)
     with k.parallel(parts) as part:
         first = k.let(index(part * share))
@@ -121,7 +123,7 @@ def _write(edges: _Edges, parts: int, lanes: int, k: KernelWriter) -> None:
             _copy_row(k, first + at, width, lanes, result, k[edges.start])
         with k.loop(edges.count) as edge:
             target = _row(k, k[edges.targets] + edge * index(edges.target_step), rows)
-            with k.when(parts == 1 or tirx.all(first <= target, target < end)):
+            with k.when(not shared or tirx.all(first <= target, target < end)):
                 source = _row(k, k[edges.sources] + edge, edges.table_rows)
                 scale = k.let((k[edges.scales] + edge).load()) if edges.scales else 1.0
                 into = k.pin(result + target * index(width))

@@ -42,6 +42,7 @@ from collage.targets.cpu.target import CpuTarget
 
 _BLOCK = 24  # rows of scores at a time
 _KEYS_A_PART = 48  # fewer are not worth another thread
+_KEYS_A_FURTHER_PART, _ENOUGH_TASKS = 256, 64
 _NO_PEAK = -3e38
 
 
@@ -243,9 +244,14 @@ class _Kernel:
     def _one_token(self, k: KernelWriter, caches: _Caches) -> None:
         own, each, lanes = self.own, self._each, self.tile.lanes
         heads, size = own.batch * own.kv_heads, round_up(own.depth + 2, lanes)
-        most = self.threads // math.gcd(min(samples(heads)), self.threads)
-        parts = k.let(least(most, ceil_div(index(own.total), _KEYS_A_PART))) if most > 1 else 1
-        partial = k.scratch(heads * most * each * size)
+        # The parts set the order of the sums, so they cannot follow the threads of the call. They
+        # are level on the threads that measure, and a long cache has more, for a larger team.
+        fewest, total = min(samples(heads)), index(own.total)
+        level = self.threads // math.gcd(fewest, self.threads)
+        most = ceil_div(_ENOUGH_TASKS, fewest * level)
+        further = tirx.max(least(div(total, level * _KEYS_A_FURTHER_PART), most), 1)
+        parts = k.let(least(level * further, ceil_div(total, _KEYS_A_PART)))
+        partial = k.scratch(heads * level * most * each * size)
         with k.parallel(index(heads) * parts) as task:
             head, part = k.let(div(task, parts)), k.let(mod(task, parts))
             position, length = self._extent(k, div(head, own.kv_heads))

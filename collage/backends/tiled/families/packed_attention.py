@@ -19,13 +19,13 @@ from collage.backends.tiled.codegen.functions import maximum, power_of_two
 from collage.backends.tiled.codegen.reductions import folded
 from collage.backends.tiled.codegen.strided import Strided
 from collage.backends.tiled.codegen.tile import Accumulators, Tile
-from collage.backends.tiled.codegen.writer import Pointer, ceil_div, index, unravel
+from collage.backends.tiled.codegen.writer import Pointer, ceil_div, index, least, unravel
 from collage.backends.tiled.offering import in_float32
 from collage.graph.graph import Graph, Node
 from collage.graph.group import Group
 from collage.graph.model import attributes
 from collage.graph.operators import operator
-from collage.graph.sizes import bounds, samples
+from collage.graph.sizes import bounds
 from collage.targets.cpu.target import CpuTarget
 
 _OPERATOR = "collage.PackedAttention"
@@ -83,7 +83,6 @@ def _variants(match: Match, cpu: CpuTarget) -> Iterator[Variant]:
         names[5],
         Tile(4, vectors, cpu.lanes),
         mixing,
-        cpu.threads,
         group.graph.specs[names[3]].dims[0] - 1,
         **settings,
     )
@@ -105,7 +104,6 @@ class _Kernel:
     tile: Tile
     """Of keys by queries."""
     mixing: Tile
-    threads: int
     batch: Expr
     longest: float
     """The most tokens that a sequence can have."""
@@ -115,8 +113,9 @@ class _Kernel:
 
     def write(self, k: KernelWriter) -> None:
         batch, heads = self.batch, self.key.shape[1]
-        # A head is shared out only if there may be too few to keep the threads level.
-        parts = 1 if min(samples(batch * heads)) >= 4 * self.threads else self.threads
+        # A head is shared out only if there are too few to keep the threads level.
+        threads = k.threads()
+        parts = k.let(least(ceil_div(4 * threads, tirx.max(index(batch * heads), 1)), threads))
         with k.parallel(batch * heads * parts) as task:
             item, head, part = map(k.let, unravel(task, (batch, heads, parts)))
             start, end = (

@@ -191,7 +191,7 @@ class _Kernel:
         def finish(_: Expr, row: Expr, column: Expr, vector: Expr) -> None:
             k.store(projected + (row * product.columns + column), vector)
 
-        product.write(k, k[self.inward], accumulate, finish, parallel=self.shared)
+        product.write(k, k[self.inward], accumulate, finish, k.parallel if self.shared else k.loop)
         return projected
 
     def _pass(

@@ -16,7 +16,7 @@ from collage.backends.tiled.codegen.frame import Epilogue, Frame, KernelWriter
 from collage.backends.tiled.codegen.geometry import Geometry
 from collage.backends.tiled.codegen.product import Product, TileWork
 from collage.backends.tiled.codegen.tile import best_tiles, panels
-from collage.backends.tiled.codegen.writer import ceil_div, index, least, mod, unravel
+from collage.backends.tiled.codegen.writer import div, index, mod, unravel
 from collage.backends.tiled.families import convolution, window
 from collage.backends.tiled.offering import in_float32
 from collage.graph import layout
@@ -86,7 +86,7 @@ def variants(match: Match, cpu: CpuTarget) -> Iterator[Variant]:
     for middle in window.kernels(frames[place], anchor, call, geometry, packed, cpu):
         used = [*middle.arguments, *(a for part in (before, after) if part for a in part.arguments)]
         arguments = [each for each in used if each not in inner]
-        kernel = _Separable(before, middle, after, cpu.threads)
+        kernel = _Separable(before, middle, after)
         yield whole.variant(f"{middle.pixels} pixels", arguments, kernel.write)
 
 
@@ -123,7 +123,7 @@ class _Pointwise:
         def finish(_: Expr, row: Expr, column: Expr, vector: Expr) -> None:
             self.epilogue.store(k, first + row, column, vector)
 
-        product.write(k, k[self.packed], accumulate, finish, parallel=False)
+        product.write(k, k[self.packed], accumulate, finish, k.loop)
 
 
 @dataclass(frozen=True)
@@ -131,24 +131,23 @@ class _Separable:
     before: _Pointwise | None
     middle: window.Window
     after: _Pointwise | None
-    threads: int
 
     def write(self, k: KernelWriter) -> None:
         g = self.middle.geometry
         down, across = g.axes
-        bands = min(self.threads // math.gcd(g.batch, self.threads), down.out)
-        height, ring = ceil_div(down.out, bands), (down.taps - 1) * down.dilation + 1
+        bands = k.level_parts(g.batch, down.out)
+        ring = (down.taps - 1) * down.dilation + 1
         wide, narrow = across.size * g.channels, across.out * g.channels
         with k.parallel(g.batch * bands) as task:
             image, band = map(k.let, unravel(task, (g.batch, bands)))
             kept = k.scratch(ring * wide) if self.before else None
             made = k.scratch(narrow) if self.after else None
-            with k.loop(k.let(least(height, down.out - band * height))) as step:
-                y = k.let(band * height + step)
+            top = k.let(div(down.out * band, bands))
+            with k.part_of(down.out, band, bands) as y:
                 line = k.let(image * down.out + y)
                 if self.before and kept:
                     end = k.let(index(down.source(y, 0) + ring))
-                    new = tirx.Select(index(step) > 0, min(down.stride, ring), ring)
+                    new = tirx.Select(index(y) > index(top), min(down.stride, ring), ring)
                     start = k.let(tirx.max(end - new, 0))
                     with k.loop(k.let(tirx.min(end, down.size) - start)) as at:
                         own = k.let(image * down.size + start + at)

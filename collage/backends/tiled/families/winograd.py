@@ -23,6 +23,7 @@ from collage.backends.tiled.codegen.product import Product, TileWork
 from collage.backends.tiled.codegen.reductions import across, folded
 from collage.backends.tiled.codegen.tile import LINE, Tile, best_tiles, panels
 from collage.backends.tiled.codegen.writer import (
+    Loop,
     Pointer,
     Writer,
     ceil_div,
@@ -43,6 +44,8 @@ _MOST_CONTRAST = {3: 1e4, 4: 100, 5: 32, 6: 16, 7: 14, 8: 14}
 window is about 1e-4 of its result at worst. Trained networks stay under 8 on pictures."""
 _FEWEST_CHANNELS = 16
 _PRODUCTS_PER_WEIGHT = 20  # about what a core multiplies while one weight comes from memory
+_STAGES = 3  # the input's transform, the products and the output's transform
+_TASKS_A_THREAD = 4  # so that one which is ahead can take some from another
 
 Store = Callable[[KernelWriter, Sequence[Expr], Expr, Expr], None]
 """Takes a vector of results in place of the epilogue: its image and pixel, filter and values."""
@@ -155,25 +158,62 @@ class _Winograd:
     def write(self, k: KernelWriter) -> None:
         total = math.prod(self.geometry.outs[:-2]) * math.prod(self.grid)
         zeros = k.zeros(self.geometry.channels)
-        if not self.block:
-            self._stages(k, zeros, 0, total, total)
-            return
-        with k.parallel(ceil_div(total, self.block)) as block:
-            self._stages(k, zeros, block * self.block, self.block, total)
+        if self.block:
+            self._in_blocks(k, zeros, total)
+        else:
+            data, sums = (k.scratch(self.span**2 * size) for size in self._plane_sizes(total))
+            self._stages(k, zeros, data, sums, 0, total, total, [k.parallel] * _STAGES)
 
-    def _stages(self, k: KernelWriter, zeros: Pointer, first: Expr, tiles: int, total: int) -> None:
+    def _in_blocks(self, k: KernelWriter, zeros: Pointer, total: Expr) -> None:
+        """A task takes a block through every stage, unless too many threads would then be idle.
+
+        Then the same code runs once for each stage, and a task takes a part of a block.
+        """
+        blocks, threads = index(ceil_div(total, self.block)), k.threads()
+        apart = k.let(4 * blocks < 3 * round_up(blocks, threads))
+        parts = k.let(tirx.Select(apart, ceil_div(_TASKS_A_THREAD * threads, blocks), index(1)))
+        data_size, sums_size = (self.span**2 * size for size in self._plane_sizes(self.block))
+        size = index(data_size + sums_size)
+        shared = k.scratch(tirx.Select(apart, blocks * size, index(0)))
+        turns = tirx.Select(apart, index(_STAGES), index(1))
+        with k.loop(turns) as turn, k.parallel(blocks * parts) as task:
+            block, part = map(k.let, unravel(task, (blocks, parts)))
+            own = k.scratch(tirx.Select(apart, index(0), size))
+            data = k.choose(apart, shared + block * size, own)
+
+            def stage(number: int) -> Loop:
+                due = tirx.any(tirx.Not(apart), tirx.EQ(turn, index(number)))
+                return lambda count: k.part_of(tirx.Select(due, index(count), 0), part, parts)
+
+            loops, first = [stage(number) for number in range(_STAGES)], block * self.block
+            self._stages(k, zeros, data, data + data_size, first, self.block, total, loops)
+
+    def _sources(self, tiles: Expr) -> Expr:
+        """With a third axis, each frame is transformed once, padding frames included."""
+        frames = math.prod(axis.reach for axis in self.geometry.axes[:-2])
+        return tiles if self.block else self.geometry.batch * frames * math.prod(self.grid)
+
+    def _plane_sizes(self, tiles: Expr) -> list[Expr]:
+        """Of the data and the sums. An odd count of lines spreads planes over the cache's sets."""
+        sizes = self._sources(tiles) * self.geometry.channels, tiles * self.geometry.filters
+        return [round_up(size, 2 * LINE) + LINE for size in sizes]
+
+    def _stages(
+        self,
+        k: KernelWriter,
+        zeros: Pointer,
+        data: Pointer,
+        sums: Pointer,
+        first: Expr,
+        tiles: int,
+        total: int,
+        loops: Sequence[Loop],
+    ) -> None:
         g, planes, grid = self.geometry, self.span**2, math.prod(self.grid)
-        each = k.loop if self.block else k.parallel
-        # With a third axis, each frame is transformed once, padding frames included.
-        frames = [axis.reach for axis in g.axes[:-2]]
-        sources = tiles if self.block else g.batch * math.prod(frames) * grid
-        # An odd number of cache lines from plane to plane spreads them over the cache's sets.
-        data_plane = round_up(sources * g.channels, 2 * LINE) + LINE
-        sums_plane = round_up(tiles * g.filters, 2 * LINE) + LINE
-        data, sums = k.scratch(planes * data_plane), k.scratch(planes * sums_plane)
+        (data_plane, sums_plane), frames = self._plane_sizes(tiles), [a.reach for a in g.axes[:-2]]
         if self.block and g.axes[:-2]:
             frames = [axis.out for axis in g.axes[:-2]]
-        with each(sources) as at:
+        with loops[0](self._sources(tiles)) as at:
             batch, *position = unravel(first + at, (g.batch, *frames, *self.grid))
             if frames:
                 axis = g.axes[0]
@@ -218,9 +258,9 @@ class _Winograd:
         def finish(plane: Expr, row: Expr, column: Expr, vector: Expr) -> None:
             k.store(sums + (plane * sums_plane + row * g.filters + column), vector)
 
-        product.write(k, k[self.packed], accumulate, finish, parallel=not self.block)
+        product.write(k, k[self.packed], accumulate, finish, loops[1])
         with (
-            each(tiles) as at,
+            loops[2](tiles) as at,
             k.when(inside([first + at], [total]) if self.block and total % tiles else True),
         ):
             self._transform_output(k, first + at, sums + at * g.filters, sums_plane)
