@@ -19,7 +19,7 @@ from collage.graph.model import spec_of
 from collage.optimizer import workloads
 from collage.optimizer.frontend.load import model_file, read_proto
 from collage.optimizer.frontend.samples.stored import typical_call
-from collage.optimizer.report.profile import steps_of, summarize, write_trace
+from collage.optimizer.report.profile import ProfileRow, steps_of, summarize, write_trace
 from collage.optimizer.rivals.contestants import RIVALS, Contestant
 from collage.runtime import timing
 from collage.runtime.compare import Tolerance, compare
@@ -48,19 +48,9 @@ def benchmark(
     if trace:
         check_writable(trace)
     loaded = load(module, threads)
-    if (arrays := read_call(inputs) if inputs else typical_call(loaded.contents, 0)) is None:
-        raise OptionError("This module's inputs cannot be made up. Give some with --inputs X.npz.")
+    arrays = call_for(loaded, inputs)
     outputs = loaded.run(arrays)
-    steps = None
-    if profile or trace:
-        if loaded.stats["fallback_calls"]:
-            raise OptionError("No group runs on inputs of these sizes. Give others to profile.")
-        if loaded.stats["guarded_calls"]:
-            raise OptionError("These inputs take the plain path. Give others to profile.")
-        serving = loaded.instance(arrays).program
-        number = [program is serving for program in loaded.contents.programs].index(True)
-        reports = [loaded.report, *loaded.report.get("branches", ())]
-        steps = steps_of([p for each in reports for p in each.get("placements", [each])][number])
+    steps = steps_that_ran(loaded, arrays) if profile or trace else None
     result: dict[str, Any] = {"threads": loaded.threads}
     if against is None:
         times = timing.sample(lambda: loaded.run(arrays), rounds * _SECONDS_A_TURN, most=100_000)
@@ -75,6 +65,25 @@ def benchmark(
             write_trace(trace, module.name, steps, timings)
             result["trace"] = str(trace)
     return result
+
+
+def call_for(loaded: Module, inputs: Path | None) -> Arrays:
+    """The call in that file, or else a typical one."""
+    if (arrays := read_call(inputs) if inputs else typical_call(loaded.contents, 0)) is None:
+        raise OptionError("This module's inputs cannot be made up. Give some with --inputs X.npz.")
+    return arrays
+
+
+def steps_that_ran(loaded: Module, arrays: Arrays) -> list[ProfileRow]:
+    """The report's steps for the program that took this call, which was the module's first."""
+    if loaded.stats["fallback_calls"]:
+        raise OptionError("No group runs on inputs of these sizes. Give others to profile.")
+    if loaded.stats["guarded_calls"]:
+        raise OptionError("These inputs take the plain path. Give others to profile.")
+    serving = loaded.instance(arrays).program
+    number = [program is serving for program in loaded.contents.programs].index(True)
+    reports = [loaded.report, *loaded.report.get("branches", ())]
+    return steps_of([p for each in reports for p in each.get("placements", [each])][number])
 
 
 def _against(
