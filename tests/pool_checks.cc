@@ -59,9 +59,9 @@ void shares_are_level() {
 }
 
 void every_iteration_runs_once() {
-  collage_start(130);
+  collage_start(60);
   auto calls = [] {
-    for (int threads : {2, 16, 65, 130}) {
+    for (int threads : {2, 16, 33, 60}) {
       Caller caller(threads, nullptr, false);
       for (int iterations : {0, 1, 2, 3, 33, 96, 129, 5000}) Loop(iterations).run(), Loop(iterations).run(false);
     }
@@ -99,6 +99,18 @@ void finished_shares_are_not_visited() {
   CHECK(job.next_unfinished(0, 130) >= 130);
 }
 
+void one_thread_finishes_every_share() {
+  Job& job = *claim_job();
+  for (int threads : {63, 64, 65, 128, 130, 256}) {
+    for (int seat : {0, 1, 62, threads - 1}) {
+      Loop loop(5000);
+      job.prepare(Loop::task, &loop, Division::of(5000, threads));
+      job.work(seat);
+      CHECK(loop.visits == std::vector<int>(5000, 1));
+    }
+  }
+}
+
 void a_kernel_is_told_its_threads() {
   collage_start(16);
   Caller caller(12, nullptr, false);
@@ -110,7 +122,8 @@ int main(int, char** arguments) {
 #define NAMED(check) {#check, check}
   const std::map<std::string, void (*)()> checks{
       NAMED(shares_are_level),        NAMED(every_iteration_runs_once),       NAMED(a_short_loop_wakes_only_whom_it_needs),
-      NAMED(workers_wake_each_other), NAMED(finished_shares_are_not_visited), NAMED(a_kernel_is_told_its_threads)};
+      NAMED(workers_wake_each_other), NAMED(finished_shares_are_not_visited), NAMED(one_thread_finishes_every_share),
+      NAMED(a_kernel_is_told_its_threads)};
   alarm(60);  // in case a wake-up is lost
   checks.at(arguments[1])();
 }

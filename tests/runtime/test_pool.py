@@ -77,6 +77,7 @@ def native_checks(tmp_path_factory):
         "a_short_loop_wakes_only_whom_it_needs",
         "workers_wake_each_other",
         "finished_shares_are_not_visited",
+        "one_thread_finishes_every_share",
         "a_kernel_is_told_its_threads",
     ],
 )
