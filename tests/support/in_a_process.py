@@ -1,5 +1,6 @@
 """For test_pool.py: calls the module of a product by ones, in a process of some kind."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -53,8 +54,12 @@ def denormals(path):
 def pinned(path):
     cpus = os.sched_getaffinity(0)
     module = on_a_thread(lambda: (os.sched_setaffinity(0, [min(cpus)]), right(path))[1])
-    tasks = Path("/proc/self/task").iterdir()
-    workers = [int(task.name) for task in tasks if (task / "comm").read_text() == "collage\n"]
+    workers = []
+    for task in Path("/proc/self/task").iterdir():
+        # The pinned thread has been joined, but Linux may still be ending it.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if (task / "comm").read_text() == "collage\n":
+                workers.append(int(task.name))
     assert module.threads == 2 and workers
     assert all(len(os.sched_getaffinity(worker)) >= len(cpus) - 1 for worker in workers)
     assert any(os.sched_getaffinity(worker) == cpus for _ in range(999) for worker in workers)
