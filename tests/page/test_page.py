@@ -19,7 +19,7 @@ from collage.optimizer.report import verdict
 from collage.runtime.format import archive
 from collage.tools.cli import main
 
-RELEASED = Path(__file__).parent / "released" / "files"
+RELEASED = Path(__file__).parent.parent / "released" / "files"
 DESKTOP = {"viewport": {"width": 1280, "height": 800}}
 PHONE = {"viewport": {"width": 375, "height": 667}, "is_mobile": True, "has_touch": True}
 QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
