@@ -147,7 +147,7 @@ def check_gpu(options: Options) -> None:
         cuda_api.require(cuda_api.gpu, *(external.library for external in externals))
     except UnavailableError as error:
         raise UnavailableError(
-            f"Cannot run {' and '.join(named)} here. {error} --dry-run lists the candidates anyway."
+            f"Cannot run {' and '.join(named)} here. {error} --list shows the candidates anyway."
         ) from None
 
 

@@ -237,7 +237,7 @@ class Options:
         flag="--no-batching",
     )
     dry_run: bool = option(
-        False, SWITCH, "list the candidates, and measure nothing", optimize_only=True
+        False, SWITCH, "count the candidates, and measure nothing", optimize_only=True
     )
     race: bool = option(
         True,

@@ -281,6 +281,7 @@ def _optimize_flags(add: Callable[..., object]) -> None:
     )
     add("-o", "--output", metavar="OUT.collage", help="or a folder (default: the model's stem)")
     add("--config", type=_path, metavar="C.yaml", help="settings for the flags that are not given")
+    add("--list", action="store_true", dest="listed", help="a dry run that lists every candidate")
     for name, each in DECLARED.items():
         how: dict[str, object] = {"metavar": each.kind.metavar}
         if each.kind is SWITCH:

@@ -27,13 +27,17 @@ _NO_MODEL = (
 )
 
 
-def command(model: str | None, output: str | None, config: Path | None, **flags: Any) -> str:
+def command(
+    model: str | None, output: str | None, config: Path | None, listed: bool, **flags: Any
+) -> str:
+    flags |= {"dry_run": True} if listed else {}
     model = model or _take_model([words for key in _LISTS for words in flags[key] or ()])
     flags |= {key: list(chain(*flags[key])) for key in _LISTS if flags[key]}
     if model is None:
-        return _recorded(output, config, flags)
+        return _recorded(output, config, flags, listed)
     name = Path(model.removeprefix(PREFIX)).stem
-    return _one(model, name, output, config, _settings(model, config, flags), REPORT_NAME)[0]
+    settings = _settings(model, config, flags)
+    return _one(model, name, output, config, settings, REPORT_NAME, listed)[0]
 
 
 def _settings(model: str | None, config: Path | None, flags: Flags) -> Flags:
@@ -47,7 +51,13 @@ def _settings(model: str | None, config: Path | None, flags: Flags) -> Flags:
 
 
 def _one(
-    model: str, name: str, output: str | None, config: Path | None, settings: Flags, report: str
+    model: str,
+    name: str,
+    output: str | None,
+    config: Path | None,
+    settings: Flags,
+    report: str,
+    listed: bool,
 ) -> tuple[str, bool]:
     """What to print, and whether the search was interrupted."""
     sources = (model, config, *Options.parse(**settings).inputs)
@@ -55,7 +65,7 @@ def _one(
         settings = settings | {"report": destination(settings["report"], report)}
         check_output(settings["report"], *sources)
     if settings["dry_run"]:
-        return terminal.listing(collage.optimize(model, progress=True, **settings)), False
+        return terminal.listing(collage.optimize(model, progress=True, **settings), listed), False
     path = destination(output or f"{name}.collage", f"{name}.collage")
     check_output(path, settings["report"], settings["placement"], *sources)
     with interrupts.handled():
@@ -70,7 +80,7 @@ def _one(
     return terminal.summary(module.report, written), stopped
 
 
-def _recorded(output: str | None, config: Path | None, flags: Flags) -> str:
+def _recorded(output: str | None, config: Path | None, flags: Flags, listed: bool) -> str:
     """One model's failure does not stop the others."""
     settings = _settings(None, config, flags)
     recordings = [each for each in Options.parse(**settings).inputs if isinstance(each, Path)]
@@ -102,7 +112,9 @@ def _recorded(output: str | None, config: Path | None, flags: Flags) -> str:
                 )
             given = flags | {"inputs": list(own), "report": places["report"]}
             given = _settings(str(file), config, given)
-            text, stopped = _one(str(file), name, places["output"], config, given, f"{name}.json")
+            text, stopped = _one(
+                str(file), name, places["output"], config, given, f"{name}.json", listed
+            )
         except CollageError as fault:
             if len(models) == 1:
                 raise

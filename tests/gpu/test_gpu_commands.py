@@ -53,7 +53,7 @@ def test_with_no_gpu_it_exits_and_writes_nothing(collage, no_gpu, tmp_path):
 
 def test_a_dry_run_needs_no_gpu(collage, no_gpu, tmp_path):
     save(tmp_path, awkward)
-    done = collage("optimize m.onnx --backends cudnn,tensorrt --dry-run", no_gpu)
+    done = collage("optimize m.onnx --backends cudnn,tensorrt --dry-run --list", no_gpu)
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert "cudnn conv_relu 2 conv, relu" in lines
     assert "tensorrt region (unconfirmed) 1 conv, relu, softsign" in lines

@@ -84,7 +84,20 @@ def test_backends_and_workloads_are_listed(run):
 
 def test_a_dry_run_writes_nothing(run, folder):
     code, out, _ = run("optimize tiny.onnx --dim batch=2 --dry-run -o dry.collage")
-    assert (code, "matmul" in out, (folder / "dry.collage").exists()) == (0, True, False)
+    assert (code, "unmeasured" in out, (folder / "dry.collage").exists()) == (0, True, False)
+
+
+def test_a_dry_run_lists_its_candidates_only_on_request(run, tmp_path):
+    line = f"optimize tiny.onnx --dim batch=2 --backends tvm-tiled --report {tmp_path}/r.json"
+    brief, listed, alone = (
+        [" ".join(row.split()) for row in run(f"{line} {flags}")[1].splitlines()]
+        for flags in ("--dry-run", "--dry-run --list", "--list")
+    )
+    candidates = json.loads((tmp_path / "r.json").read_text())["candidates"]
+    count = sum(each["backend"] == "tvm-tiled" for each in candidates)
+    assert f"tvm-tiled {count} 5 of 6" in brief and "--list shows them" in " ".join(brief)
+    assert not any("matmul" in row for row in brief)
+    assert "tvm-tiled softmax 1 softmax" in listed and listed == alone
 
 
 @pytest.fixture(scope="module")

@@ -169,7 +169,7 @@ class Catalog:
                 near = difflib.get_close_matches(glob, by_name, n=1)
                 raise OptionError(
                     f"--pin {glob}={backend} matches no node of the cleaned model. "
-                    + (f"Did you mean {near[0]!r}?" if near else "--dry-run lists the nodes.")
+                    + (f"Did you mean {near[0]!r}?" if near else "--list shows the nodes.")
                 )
             resolved.update((by_name[name], backend) for name in names)
         return resolved

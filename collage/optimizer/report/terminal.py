@@ -98,7 +98,8 @@ def _races(report: Report) -> list[tuple[str, str]]:
         times = sorted(found["engines"].items(), key=lambda engine: engine[1])
         mean = f", for the mean of your {n} calls" if (n := found.get("calls", 0)) > 1 else ""
         rows = [("Latency", f"this module: {ms(found['ms'])}{mean}")]
-        rows += [("", f"{verdict.ENGINES[name]}: {ms(time)}") for name, time in times]
+        wide = verdict.rivals_precision(report)
+        rows += [("", f"{verdict.ENGINES[name]}{wide}: {ms(time)}") for name, time in times]
         rows += [("", f"{verdict.ENGINES[name]}: {why}") for name, why in found["left_out"].items()]
         for index, part in enumerate(found.get("parts", ())):
             text = f"{part['calls'] / found['calls']:.0%} with {part['when']}: {ms(part['ms'])}, "
@@ -139,12 +140,14 @@ def _cases(report: Report) -> list[tuple[str, str]]:
 
 
 def _rewrites(report: Report) -> list[tuple[str, str]]:
-    """Those that the model has the pattern of."""
+    """Those that are used, or that the model has the pattern of, in every branch."""
     texts = []
-    for each in (each for each in report.get("rewrites", ()) if each.get("matched")):
-        raced = f"{each['speedup']:.2f} times as fast" if "speedup" in each else ""
-        why = ", ".join(filter(None, [raced, each.get("reason")]))
-        texts.append(f"{each['name']}: {'used' if each['used'] else 'not used'}, {why}")
+    for branch in (report, *report.get("branches", ())):
+        where = "" if branch is report else f", for {branch['when']}"
+        for each in (r for r in branch.get("rewrites", ()) if r["used"] or r.get("matched")):
+            raced = f"{each['speedup']:.2f} times as fast" if "speedup" in each else ""
+            why = ", ".join(filter(None, [raced, each.get("reason")]))
+            texts.append(f"{each['name']}{where}: {'used' if each['used'] else 'not used'}, {why}")
     if found := report.get("could_read"):
         flags = " ".join(f"--read {shlex.quote(each)}" for each in found["read"])
         texts.append(
@@ -168,8 +171,10 @@ def _budget(report: Report) -> list[tuple[str, str]]:
     measure = (
         f"by {budget.get('metric_name') or 'your metric'}" if budget["metric"] else "relative L2"
     )
+    # The curve is for one call, and the summary's latency is that of the race.
+    scale = race["ms"] / report["latency_ms"]["p50"] if (race := report.get("speedup")) else 1.0
     others = [
-        f"--max-error {point['least_budget']:.2g}: about {ms(point['ms'])}"
+        f"--max-error {point['least_budget']:.2g}: about {ms(point['ms'] * scale)}"
         for point in budget["curve"]
         if point["least_budget"] and not point["chosen"]
     ]
@@ -209,7 +214,36 @@ def inspection(report: Report, inputs: Sequence[TensorSpec], outputs: Sequence[T
     return "\n\n".join(parts + _rejections(report))
 
 
-def listing(report: Report) -> str:
+def listing(report: Report, each_candidate: bool = False) -> str:
+    """A dry run's summary, after a row for each backend or else for each candidate."""
+    counted = f"{len(report['candidates'])}, all unmeasured: some may be slow or wrong"
+    totals = [
+        ("Target", report["target"]),
+        *([("Ranges", _ranges(report))] if "ranges" in report else []),
+        ("Candidates", counted if each_candidate else f"{counted}. --list shows them"),
+        (
+            "Optimizing",
+            f"would take about {_duration(report['estimated_seconds'])} from an empty cache",
+        ),
+        ("Left to untuned TVM", _span(report["fallback"], 8) or "nothing"),
+        ("Only an engine can take", f"{report['engine_only_share']:.0%} of the work"),
+        *(("Unconfirmed", f"{name}: {why}") for name, why in report["unconfirmed"].items()),
+        *_notes(report),
+    ]
+    offered = _candidates(report) if each_candidate else _offers(report)
+    return "\n\n".join([offered, *_rejections(report), table(totals)])
+
+
+def _offers(report: Report) -> str:
+    nodes: dict[str, set[str]] = defaultdict(set)
+    for candidate in report["candidates"]:
+        nodes[candidate["backend"]].update(candidate["nodes"])
+    counts, total = Counter(c["backend"] for c in report["candidates"]), len(report["supports"])
+    rows = [(name, counts[name], f"{len(own)} of {total}") for name, own in nodes.items()]
+    return table([("backend", "candidates", "nodes"), *rows])
+
+
+def _candidates(report: Report) -> str:
     variants = Counter(
         (c["backend"], c["pattern"], tuple(c["nodes"])) for c in report["candidates"]
     )
@@ -218,21 +252,7 @@ def listing(report: Report) -> str:
         (name, f"{pattern} (unconfirmed)" if name in doubts else pattern, count, _span(nodes, 24))
         for (name, pattern, nodes), count in variants.items()
     ]
-    totals = [
-        ("Target", report["target"]),
-        *([("Ranges", _ranges(report))] if "ranges" in report else []),
-        ("Candidates", f"{len(report['candidates'])}, all unmeasured: some may be slow or wrong"),
-        (
-            "Optimizing",
-            f"would take about {_duration(report['estimated_seconds'])} from an empty cache",
-        ),
-        ("Left to untuned TVM", _span(report["fallback"], 8) or "nothing"),
-        ("Only an engine can take", f"{report['engine_only_share']:.0%} of the work"),
-        *(("Unconfirmed", f"{name}: {why}") for name, why in doubts.items()),
-        *_notes(report),
-    ]
-    parts = [table([("backend", "pattern", "variants", "nodes"), *rows]), *_rejections(report)]
-    return "\n\n".join([*parts, table(totals)])
+    return table([("backend", "pattern", "variants", "nodes"), *rows])
 
 
 def _duration(seconds: float) -> str:

@@ -68,7 +68,7 @@ def line(report: Report) -> str:
             "To compare, run collage benchmark MODULE --against MODEL."
         )
     points = [point for point in report.get("points", ()) if point.get("speedup")]
-    text = claim(found, " in fp32" * ("budget" in report))
+    text = claim(found, rivals_precision(report))
     if count := found.get("calls"):
         text += f" on your {count} calls" if count > 1 else " on your call"
         others = {f"with {part['when']}": part for part in found.get("parts", ())}
@@ -83,6 +83,11 @@ def line(report: Report) -> str:
     text += "".join(f", a {outcome(own)} {where}" for where, own in unwon.items())
     behind = [*unwon.values(), *[found] * (outcome(found) != "win")]
     return f"{text}. {_advice(report, behind)}".rstrip() if behind else f"{text}."
+
+
+def rivals_precision(report: Report) -> str:
+    """What follows an engine's name, where the module may round and the engine does not."""
+    return " in fp32" * ("budget" in report)
 
 
 def claim(found: Report, precision: str = "") -> str:
