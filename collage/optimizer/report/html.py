@@ -29,11 +29,7 @@ def page(contents: Contents, title: str) -> str:
     script = '"use strict";\n' + "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     # JSON has no infinity. With no "<" in the data, nothing in it can end its element.
     report = json.loads(json.dumps(contents.report), parse_constant=lambda _: None)
-    for branch in (report, *report.get("branches", ())):
-        known = {key: branch[key] for key in ("environment", "budget") if key in branch}
-        for race in _races(branch):
-            race |= {"line": verdict.line(known | {"speedup": race})}
-            race |= {"outcome": verdict.outcome(race)}
+    _add_verdicts(report)
     return Template(_read("page.html")).substitute(
         title=escape(printable(title)),
         verdict=escape(printable(verdict.line(contents.report))),
@@ -55,6 +51,21 @@ def frame(contents: Contents, title: str) -> str:
     )
 
 
+def _add_verdicts(whole: dict[str, Any]) -> None:
+    """Gives each race its `line` and `outcome`, and each branch its part of the user's calls."""
+    parts = (whole.get("speedup") or {}).get("parts", ())
+    for branch in (whole, *whole.get("branches", ())):
+        races = _races(branch)
+        when = branch.get("when")
+        if own := [part for part in parts if f"{part['when']}, ".startswith(f"{when}, ")]:
+            branch["traffic"] = verdict.combined(own)
+            races.append(branch["traffic"])
+        known = {key: branch[key] for key in ("environment", "budget") if key in branch}
+        for race in races:
+            alone = known | {"speedup": race}
+            race |= {"line": verdict.line(alone), "outcome": _outcome(alone)}
+
+
 def _races(report: verdict.Report) -> list[dict[str, Any]]:
     """Against the engines: the verdict's own race, and that of each size or kind of call."""
     found = [each["speedup"] for each in (report, *report.get("points", ())) if each.get("speedup")]
@@ -62,9 +73,11 @@ def _races(report: verdict.Report) -> list[dict[str, Any]]:
 
 
 def _outcome(report: verdict.Report) -> str:
-    """What colours the verdict: a win or a loss only if it is one in every race."""
-    first, *others = set(map(verdict.outcome, _races(report))) or {"unraced"}
-    return "mixed" if others else first
+    """What colours a verdict. It is "mixed" if its races disagree, unless the mean call loses."""
+    if not (found := report.get("speedup")):
+        return "unraced"
+    own, *others = map(verdict.outcome, _races(report))
+    return own if {*others} <= {own} or (own == "loss" and "calls" in found) else "mixed"
 
 
 def _read(name: str) -> str:

@@ -12,13 +12,13 @@ function drawHeader(model, whole) {
     byId("machine"),
     [environment.device, threads, formats.join(", ")].filter(Boolean).join(" · "),
   );
-  const { text, outcome, overall } = headline(model, whole);
+  const { text, outcome, overall, race } = headline(model, whole);
   refill(byId("verdict"), text).className = outcome;
   refill(byId("overall"), overall);
-  const traffic = model.isOpening(whole) && whole.speedup?.calls > 1 && whole.speedup;
+  const branch = hasBranches(whole) && !isGuardBranch(model.report) ? ` with ${model.report.when}` : "";
   const figures = [
-    traffic && [duration(traffic.ms), `the mean of your ${traffic.calls} calls`],
-    [duration(model.ms), `a call${at(model.point)}`],
+    race?.calls > 1 && [duration(race.ms), `the mean of your ${race.calls} calls`],
+    [duration(model.ms), `a call${branch}${at(model.point)}`],
     [counted(model.groups.length, "group"), `of ${counted(model.nodes.size, "node")}`],
     errorFigure(model.report),
   ];
@@ -30,26 +30,24 @@ function drawHeader(model, whole) {
   );
 }
 
+const hasBranches = ({ branches = [] }) => !branches.every(isGuardBranch);
+
 // The verdict, or else what is known of the branch and the size that were chosen.
 function headline(model, whole) {
-  const { report, point, race } = model,
-    { speedup, branches = [] } = whole;
-  const branch = report !== whole || branches.some((each) => !isGuardBranch(each));
+  const { report, point } = model,
+    { speedup } = whole;
   if (!speedup) return VERDICT;
-  if (model.isOpening(whole))
-    return { ...VERDICT, text: (branch && !speedup.calls ? `For ${whole.when}: ` : "") + VERDICT.text };
-  const overall =
-    (speedup.calls || report === whole) &&
-    `${speedup.calls ? "In all" : "Over all sizes"}: ${VERDICT.text}`;
-  const where = branch ? `For ${report.when}${at(point)}` : `At ${sizesOf(point)}`;
-  if (race) return { text: `${where}: ${race.line}`, outcome: race.outcome, overall };
-  const parts = (speedup.parts ?? []).filter((part) => isOfBranch(part, report));
-  if (parts.length === 1 && point === report.points?.[0])
-    return { text: `For ${parts[0].when}: ${parts[0].line}`, outcome: parts[0].outcome, overall };
-  return { text: `${where}: not raced against an engine by itself.`, outcome: "unraced", overall };
+  const first = hasBranches(whole) && !speedup.calls ? `For ${whole.when}: ` : "";
+  if (model.isOpening(whole)) return { ...VERDICT, text: first + VERDICT.text, race: speedup };
+  const overall = `${speedup.calls ? "In all: " : first || "Over all sizes: "}${VERDICT.text}`;
+  const said = (where, race) => ({ text: `${where}: ${race.line}`, outcome: race.outcome, overall, race });
+  if (report.traffic && point === report.points?.[0]) return said(`For ${report.when}`, report.traffic);
+  const where =
+    report !== whole || hasBranches(whole) ? `For ${report.when}${at(point)}` : `At ${sizesOf(point)}`;
+  if (model.race) return said(where, model.race);
+  const why = speedup.calls ? "the race was on your calls, and not on this alone" : "not raced against an engine";
+  return { text: `${where}: ${why}.`, outcome: "unraced", overall };
 }
-
-const isOfBranch = (part, { when }) => Boolean(when) && `${part.when}, `.startsWith(`${when}, `);
 
 function errorFigure({ max_error, tolerance, budget }) {
   if (budget) return [brief(budget.error), `error, ${budget.max_error} allowed`];

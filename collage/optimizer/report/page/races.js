@@ -17,11 +17,12 @@ function raceRows(rows) {
   );
 }
 
-const standing = ({ median, over, outcome }) =>
+const standing = ({ median, over, outcome }, { budget }) =>
   html(
     "span",
     { class: outcome === "loss" ? "loss" : "note" },
-    `${times(median)} the speed of ${called(over)}${outcome === "win" ? "" : `, a ${outcome}`}`,
+    `${times(median)} the speed of ${called(over)}${budget ? " in fp32" : ""}`,
+    outcome !== "win" && `, a ${outcome}`,
   );
 
 // The race for what is shown, or else the one on all of the user's calls.
@@ -29,18 +30,18 @@ function engineRace(model, whole) {
   const race = model.race ?? (whole.speedup?.calls && whole.speedup);
   if (!race) return null;
   const { median, over, ms, engines, calls, parts = [], left_out = {} } = race;
-  const subject = calls ? `The mean of all your ${counted(calls, "call")}` : `One race${at(model.point)}`;
+  const subject = calls > 1 ? `The mean of all your ${calls} calls` : calls ? "Your call" : `One race${at(model.point)}`;
   const part = (own) =>
     html(
       "div",
-      { class: `card point${isOfBranch(own, model.report) ? " chosen" : ""}` },
+      { class: "card part" },
       html(
         "span",
         { class: "head" },
         html("span", {}, `${percent(own.calls / calls)} with ${own.when}`),
         html("span", { class: "value" }, duration(own.ms)),
       ),
-      standing(own),
+      standing(own, whole),
     );
   const fastest = new Map(Object.entries(engines)).get(over);
   return [

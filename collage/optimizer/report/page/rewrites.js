@@ -9,7 +9,7 @@ function rewritesAccount({ report }, next, actions) {
   const [absent, tried] = [true, false].map((side) =>
     rewrites.filter((each) => (each.matched === false) === side),
   );
-  const card = ({ name, about, used, speedup, reason }) => {
+  const card = ({ name, used, speedup, reason }) => {
     const said = [speedup && `${speedup.toFixed(2)} times as fast`, reason].filter(Boolean);
     return html(
       "div",
@@ -20,7 +20,6 @@ function rewritesAccount({ report }, next, actions) {
         html("b", {}, name),
         html("span", { class: used ? "value win" : "value" }, used ? "used" : "not used"),
       ),
-      about && html("span", { class: "note" }, about),
       said.length > 0 && html("span", {}, sentence(capitalized(said.join(", ")))),
     );
   };

@@ -64,7 +64,7 @@ function sizesAccount(model, actions) {
         html("span", {}, sizesOf(point)),
         html("span", { class: "value" }, duration(model.timeAt(point))),
       ),
-      race && standing(race),
+      race && standing(race, report),
       placements.length > 1 && html("span", { class: "note" }, `Placement ${point.placement}`),
     );
   };
