@@ -2,15 +2,17 @@
 
 import random
 
+import awkward_module
+
 BACKENDS = ["tvm", "tvm-tiled", "onednn", "onnxruntime"]
 
 
-def report(real, reads, group_size=1):
-    """`real` with another graph, in which node i reads the nodes `reads[i]`. -1 is the input."""
+def report(reads, group_size=1, names=None):
+    """A real one with another graph, where node i reads the nodes `reads[i]`. -1 is the input."""
     draw = random.Random(0)
     nodes = [
         {
-            "name": f"/block.{i // 50}/part.{i // 10 % 5}/node_{i}",
+            "name": names[i] if names else f"/block.{i // 50}/part.{i // 10 % 5}/node_{i}",
             "op": draw.choice(["Conv", "Relu", "Add"]),
             "inputs": [f"v{j}" for j in sources],
             "outputs": [f"v{i}"],
@@ -37,7 +39,7 @@ def report(real, reads, group_size=1):
     value = {"shape": ["batch", 3, "past+seq"], "dtype": "float32", "constant": False}
     course = [{"seconds": 2.0 * i, "tried": 4, "gain": g} for i, g in enumerate([1, 1.25, 1.25], 1)]
     reach = {"competes": True, "able": f"0-{len(nodes) - 1}", "unmatched": "", "refused": []}
-    return real | {
+    return awkward_module.module().report | {
         "graph": {
             "inputs": ["v-1"],
             "outputs": [f"v{len(nodes) - 1}"],

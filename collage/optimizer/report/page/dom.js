@@ -25,7 +25,7 @@ function refill(element, ...children) {
 }
 
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
-const greatest = (items, of) => items.reduce((most, item) => Math.max(most, of(item)), 0);
+const greatest = (items, of) => items.reduce((most, item, i) => Math.max(most, of(item, i)), 0);
 const distinct = (items) => [...new Set(items)];
 
 function grouped(items, keyOf) {

@@ -18,7 +18,7 @@ function drawHeader(model, whole) {
   const branch = hasBranches(whole) && !isGuardBranch(model.report) ? ` with ${model.report.when}` : "";
   const figures = [
     race?.calls > 1 && [duration(race.ms), `the mean of your ${race.calls} calls`],
-    [duration(model.ms), `a call${branch}${at(model.point)}`],
+    (race !== model.race || !(race?.calls > 1)) && [duration(model.ms), `a call${branch}${at(model.point)}`],
     [counted(model.groups.length, "group"), `of ${counted(model.nodes.size, "node")}`],
     errorFigure(model.report),
   ];
@@ -45,7 +45,7 @@ function headline(model, whole) {
   const where =
     report !== whole || hasBranches(whole) ? `For ${report.when}${at(point)}` : `At ${sizesOf(point)}`;
   if (model.race) return said(where, model.race);
-  const why = speedup.calls ? "the race was on your calls, and not on this alone" : "not raced against an engine";
+  const why = speedup.calls ? "not raced by itself, since the race was on your calls" : "not raced against an engine";
   return { text: `${where}: ${why}.`, outcome: "unraced", overall };
 }
 

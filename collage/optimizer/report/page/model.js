@@ -60,10 +60,11 @@ class Model {
     return this.report === whole && this.point === whole.points?.[0];
   }
 
-  // A race on the user's calls is at no one size.
+  // A race on the user's calls is at no one size and on no one branch, unless there is only one.
   raceAt(point) {
-    const { points, speedup } = this.report;
-    return point?.speedup ?? (point === points?.[0] && !speedup?.calls ? speedup : null);
+    const { points, branches, speedup } = this.report,
+      spread = speedup?.calls && (points || branches);
+    return point?.speedup ?? (point === points?.[0] && !spread ? speedup : null);
   }
 
   // The milliseconds of a call: those of the race against the engines, if there was one.

@@ -36,9 +36,9 @@ function looserBudget({ budget: { curve, max_error }, reasons }) {
   if (reasons?.replayed) return "Other budgets were not tried, since --placement was given.";
   if (!looser.length) return "A looser budget would gain nothing: no faster placement was found.";
   const gains = distinct([looser[0], looser.at(-1)]).map(
-    ({ least_budget, ms }) => `about ${(chosen.ms / ms).toFixed(2)} times as fast with --max-error ${least_budget}`,
+    ({ least_budget, ms }) => `about ${(chosen.ms / ms).toFixed(2)} times as fast with --max-error ${brief(least_budget)}`,
   );
-  return `It would be ${gains.join(", and ")}. No looser budget would gain more.`;
+  return `The module would be ${gains.join(", and ")}. No looser budget would gain more.`;
 }
 
 function narrowLayers(groups, actions) {
@@ -69,7 +69,7 @@ function otherBudgets({ report, isFirst }) {
   const curve = budget.curve.map((point) => ({ ...point, ms: point.ms * scale }));
   const slowest = greatest(curve, (point) => point.ms);
   const row = ({ chosen, least_budget, ms }) => {
-    const label = chosen ? "This module" : least_budget ? `--max-error ${least_budget}` : "No budget";
+    const label = chosen ? "This module" : least_budget ? `--max-error ${brief(least_budget)}` : "No budget";
     return html(
       "div",
       { class: `row budget${chosen ? " chosen" : ""}` },

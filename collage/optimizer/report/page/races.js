@@ -6,8 +6,8 @@ const called = (backend) => ENGINES.get(backend) ?? backend;
 // `rows` are [label, paint, ms, speed].
 function raceRows(rows) {
   rows.sort((a, b) => a[2] - b[2]);
-  // One that is far behind would flatten the others, so its bar is cut short.
-  const longest = 1.1 * greatest(rows, ([, , ms]) => (ms < 4 * rows[0][2] ? ms : 0));
+  // One that is far behind the first two would flatten them, so its bar is cut short.
+  const longest = 1.1 * greatest(rows, ([, , ms], i) => (i < 2 || ms < 4 * rows[0][2] ? ms : 0));
   return rows.map(([label, paint, ms, speed]) =>
     html(
       "div",
@@ -25,12 +25,14 @@ const standing = ({ median, over, outcome }, { budget }) =>
     outcome !== "win" && `, a ${outcome}`,
   );
 
-// The race for what is shown, or else the one on all of the user's calls.
+// The race behind the first line, or else the one on all of the user's calls.
 function engineRace(model, whole) {
-  const race = model.race ?? (whole.speedup?.calls && whole.speedup);
+  const race = headline(model, whole).race ?? (whole.speedup?.calls && whole.speedup);
   if (!race) return null;
-  const { median, over, ms, engines, calls, parts = [], left_out = {} } = race;
-  const subject = calls > 1 ? `The mean of all your ${calls} calls` : calls ? "Your call" : `One race${at(model.point)}`;
+  const { median, over, ms, engines, calls, left_out = {} } = race,
+    { parts = [], calls: all } = whole.speedup;
+  const which = race === model.report.traffic ? ` with ${model.report.when}` : "";
+  const subject = calls > 1 ? `The mean of your ${calls} calls${which}` : calls ? `Your call${which}` : `One race${at(model.point)}`;
   const part = (own) =>
     html(
       "div",
@@ -38,7 +40,7 @@ function engineRace(model, whole) {
       html(
         "span",
         { class: "head" },
-        html("span", {}, `${percent(own.calls / calls)} with ${own.when}`),
+        html("span", {}, `${percent(own.calls / all)} with ${own.when}`),
         html("span", { class: "value" }, duration(own.ms)),
       ),
       standing(own, whole),

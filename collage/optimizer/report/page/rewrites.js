@@ -26,7 +26,7 @@ function rewritesAccount({ report }, next, actions) {
   return [
     tried.map(card),
     tried.filter((each) => each.speedup).length > 1 &&
-      note("Each was raced against the module with those that are used above it."),
+      note("Each gain is over the module with the rewrites that are used above it."),
     absent.length > 0 &&
       note(`Not for this model: ${listed(absent.map((each) => each.name), Infinity)}.`),
     could_read && readHint(could_read),
