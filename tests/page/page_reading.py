@@ -40,6 +40,10 @@ def search(tab, text):
     return tab.inner_text("#found")
 
 
+def choose(tab, label):
+    tab.locator("#choices").get_by_role("button", name=label, exact=True).click()
+
+
 def section(tab, title):
     return tab.locator("aside:visible section", has=tab.locator("h3", has_text=title))
 

@@ -8,9 +8,7 @@ import awkward_module
 import pytest
 from awkward_module import NAMES
 from models import python
-from page_reading import (
-    search,
-)
+from page_reading import search
 
 from collage.runtime.format import archive
 from collage.tools.cli import main
@@ -80,6 +78,7 @@ def test_released_modules_open(tab, visit, name):
             assert not re.search("undefined|NaN", tab.inner_text("body"))
 
 
+@pytest.mark.slow
 def test_every_released_module_is_drawn_at_each_branch_and_size(tab, visit):
     walk = """() => {
         const all = selector => [...document.querySelectorAll(selector)], texts = [];

@@ -4,14 +4,7 @@ import itertools
 
 import generated_report
 import pytest
-from page_reading import (
-    BOXES,
-    boxes,
-    on_screen,
-    overlap,
-    search,
-    section,
-)
+from page_reading import BOXES, boxes, on_screen, overlap, search, section
 
 PHONE = {"viewport": {"width": 375, "height": 667}, "is_mobile": True, "has_touch": True}
 

@@ -94,6 +94,7 @@ def test_an_untimed_backend_blames_placement_only_in_a_replay(tab, show, replaye
 
 def test_a_backend_that_needs_several_parts_for_a_group_has_their_total(tab, show):
     show(report=far_behind())
+    tab.click("#groups")  # a group that holds most of the model opens as its nodes
     search(tab, "#0")
     assert words(tab.locator("[data-backend=single]")) == (
         "single was timed on all 2 nodes of this group, in 2 parts: 500 ms in all, "

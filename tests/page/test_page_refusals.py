@@ -31,7 +31,8 @@ ROWS = "(float[4,8] x) => (y)"
         (
             "tvm-tiled",
             "(float[3,1,8] x) => (y)",
-            "y = GRU<hidden_size=4, clip=1.0>(x, gates, again)",
+            # With Elu it cannot be spelled as a Scan, so the backend is asked.
+            'y = GRU<hidden_size=4, clip=1.0, activations=["Sigmoid", "Elu"]>(x, gates, again)',
             "no GRU with clip",
         ),
         ("mkl", ROWS, "m = MatMul(x, w)  y = Add(m, each)", "one value for each column"),

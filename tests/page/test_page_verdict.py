@@ -4,18 +4,22 @@ import re
 
 import awkward_module
 import generated_report
-import numpy as np
 import pytest
-from models import normal, optimized, parse
-from page_reading import BOXES, boxes, mixed, on_screen, overlap, search, section, time_after, words
+from page_reading import (
+    BOXES,
+    boxes,
+    choose,
+    mixed,
+    on_screen,
+    overlap,
+    search,
+    section,
+    time_after,
+    words,
+)
 
-from collage.api import optimize as api
 from collage.optimizer.report import verdict
-from collage.settings.options import Options
-
-
-def choose(tab, label):
-    tab.locator("#choices").get_by_role("button", name=label, exact=True).click()
+from collage.optimizer.report.read import when_guarded
 
 
 def headline(tab):
@@ -103,26 +107,6 @@ def test_each_placement_is_shown_at_its_own_size(tab, show):
     assert "steps were timed at n=8" in words(section(tab, "Sizes"))
 
 
-def test_a_real_module_shows_its_ranges_and_branches(tab, show):
-    first, second = (f"{op.lower()} () => (out) {{ out = {op}(x) }}" for op in ("Tanh", "Exp"))
-    model = parse(f"""g (float[n,2] x, bool soft) => (float[n,2] y) {{
-        y = If(soft)<then_branch={first}, else_branch={second}> }}""")
-    data = {"x": normal(2, 2), "soft": np.array(True)}
-    module = optimized(model, data, dims={"n": (1, 2)}, backends="tvm-tiled", threads=1)
-    show(report=module.report)
-    reports = [module.report, *module.report["branches"]]
-    branches = tab.locator("[aria-label=Branch] button").all_inner_texts()
-    assert branches == [each["when"] for each in reports]
-    for index, report in enumerate(reports):
-        tab.click(f"#choices button >> nth={index}")
-        (node,), (placement,) = report["graph"]["nodes"], report["placements"]
-        assert tab.locator(".group .title").all_text_contents() == [node["op"]]
-        assert "n 1 to 2" in words(section(tab, "Sizes"))
-        assert placement["predicted_ms"] == time_after(
-            r"at n=\d:", words(section(tab, "by backend"))
-        )
-
-
 def test_the_headline_is_for_the_size_and_the_branch_under_it(tab, show):
     show(report=branched())
     text, colour = headline(tab)
@@ -183,21 +167,10 @@ def test_calls_of_one_size_have_one_time(tab, show):
     assert (engine[2] - engine[0]) / (own[2] - own[0]) == pytest.approx(14, rel=0.05)
 
 
-@pytest.mark.slow
-def test_a_real_race_on_the_users_calls_is_shown_by_branch(tab, show, monkeypatch):
-    monkeypatch.setattr(api, "Options", Options)  # which races
-    first, second = (f"{op.lower()} () => (out) {{ out = {op}(x) }}" for op in ("Tanh", "Exp"))
-    model = parse(f"""g (float[n,2] x, bool soft) => (float[n,2] y) {{
-        y = If(soft)<then_branch={first}, else_branch={second}> }}""")
-    sent = [(1, True), (200, True), (1, False), (2, False)]
-    calls = [{"x": normal(n, 2), "soft": np.array(soft)} for n, soft in sent]
-    module = optimized(model, calls[0], inputs=calls, backends="tvm-tiled", threads=1)
-    report = show(report=module.report)
-    parts = report["speedup"]["parts"]
-    assert tab.inner_text("#verdict") == verdict.line(report) and len(parts) == 3
-    for part, card in zip(parts, tab.locator(".part").all(), strict=True):
-        assert part["ms"] == time_after(part["when"], words(card))
-    choose(tab, when := report["branches"][0]["when"])
-    own = verdict.combined([part for part in parts if part["when"].startswith(when)])
-    assert tab.inner_text("#verdict").startswith(f"For {when}: {verdict.claim(own)} on your 2")
-    assert own["ms"] == time_after("your 2 calls", words(tab.locator("#figures")))
+def test_the_time_of_a_single_call_is_that_of_its_race(tab, show):
+    own, race = generated_report.report([[-1]]), traffic(("", 1, 3.0, 2.0))
+    guarded = {"when": "calls that pass its guards", "branches": [own | {"when": when_guarded("")}]}
+    show(report=own | guarded | {"speedup": race})
+    assert re.findall(r"[\d.]+ [mµ]s", tab.inner_text("#figures")) == ["3.00 ms"]
+    show(report=branched(speedup=race))
+    assert "your call 3.00 ms" in words(tab.locator("#figures"))

@@ -18,6 +18,7 @@ function drawHeader(model, whole) {
   const branch = hasBranches(whole) && !isGuardBranch(model.report) ? ` with ${model.report.when}` : "";
   const figures = [
     race?.calls > 1 && [duration(race.ms), `the mean of your ${race.calls} calls`],
+    race?.calls === 1 && race !== model.race && [duration(race.ms), "your call"],
     (race !== model.race || !(race?.calls > 1)) && [duration(model.ms), `a call${branch}${at(model.point)}`],
     [counted(model.groups.length, "group"), `of ${counted(model.nodes.size, "node")}`],
     errorFigure(model.report),

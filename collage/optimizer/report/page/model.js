@@ -62,8 +62,8 @@ class Model {
 
   // A race on the user's calls is at no one size and on no one branch, unless there is only one.
   raceAt(point) {
-    const { points, branches, speedup } = this.report,
-      spread = speedup?.calls && (points || branches);
+    const { points, speedup } = this.report,
+      spread = speedup?.calls && (points || hasBranches(this.report));
     return point?.speedup ?? (point === points?.[0] && !spread ? speedup : null);
   }
 
