@@ -1,6 +1,6 @@
 """A model, not a measurement, of the best speed-up that more cores could give a module.
 
-    python scripts/benchmarks/scaling.py MODULE [--cores 16 64] [--loop-us 2] [--inputs X.npz]
+    python -m scripts.benchmarks.scaling MODULE [--cores 16 64] [--loop-us 2] [--inputs X.npz]
 
 The module runs on one thread, with each loop cut as the pool would cut it for that many cores.
 Every piece is timed by the thread's CPU clock. The pieces are then dealt out as the pool deals

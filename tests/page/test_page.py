@@ -6,6 +6,7 @@ from pathlib import Path
 
 import awkward_module
 import pytest
+from places import RELEASED
 from awkward_module import NAMES
 from models import python
 from page_reading import search
@@ -13,7 +14,6 @@ from page_reading import search
 from collage.runtime.format import archive
 from collage.tools.cli import main
 
-RELEASED = Path(__file__).parent.parent / "released" / "files"
 
 
 def test_the_page_needs_neither_tvm_nor_the_modules_code(tmp_path):

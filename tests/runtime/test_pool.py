@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from models import parse, python
+from places import SUPPORT
 
 import collage
 from collage.backends import registry
@@ -36,7 +37,7 @@ def check(tmp_path_factory):
         return path
 
     def run(backend, *names, **env):
-        done = python(Path(__file__).with_name("in_a_process.py"), saved(backend), *names, env=env)
+        done = python(SUPPORT / "in_a_process.py", saved(backend), *names, env=env)
         assert done.returncode == 0, done.stderr
 
     return run

@@ -13,6 +13,7 @@ from encoders import batch, encoder
 from kernel_support import assert_right, offered, run
 from models import Text, assert_same, expected, normal, optimized, parse, python
 from operators import conv
+from places import ROOT
 
 import collage
 from collage.runtime import host
@@ -133,7 +134,7 @@ def test_an_untuned_kernel_announces_its_loop_too(team):
 def test_the_scaling_script_finds_the_pieces_of_each_team(tmp_path):
     model = parse("g (float[96,512] x) => (float[96,512] y) { y = Neg(x) }")
     collage.optimize(model, backends="tvm", threads=1, race=False).save(tmp_path / "m")
-    script = Path(__file__).parents[1] / "scripts" / "benchmarks" / "scaling.py"
-    done = python(script, tmp_path / "m", "--cores", 2, 16, "--runs", 1)
+    script = "scripts.benchmarks.scaling"
+    done = python("-m", script, tmp_path / "m", "--cores", 2, 16, "--runs", 1, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"\(tvm\): (\d+)", done.stdout) == ["32", "96"]
