@@ -2,18 +2,16 @@
 
 import dataclasses
 import re
-from pathlib import Path
 
 import awkward_module
 import pytest
-from places import RELEASED
 from awkward_module import NAMES
 from models import python
 from page_reading import search
+from places import RELEASED
 
 from collage.runtime.format import archive
 from collage.tools.cli import main
-
 
 
 def test_the_page_needs_neither_tvm_nor_the_modules_code(tmp_path):

@@ -4,7 +4,6 @@ import ctypes
 import dataclasses
 import functools
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
