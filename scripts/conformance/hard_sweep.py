@@ -1,6 +1,7 @@
 """Run every operator on every backend that takes it over hard values, against ONNX Runtime.
 
-    python -m scripts.conformance.hard_sweep [--backends NAME...] [--only GLOB...] [--sample N --seed S]
+    python -m scripts.conformance.hard_sweep [--backends NAME...] [--only GLOB...]
+        [--sample N --seed S]
 
 Many operators go side by side in one model. Each model is built twice: as it is, and with a test
 for NaN on every output, which makes missing values observable. The exit code is 0 only if every

@@ -1,6 +1,7 @@
 """Optimize the nine model-zoo graphs in the onnx package, and compare with their stored outputs.
 
-    python -m scripts.conformance.model_zoo logs/zoo.jsonl [--backends tvm-tiled] [--only GLOB] [--again]
+    python -m scripts.conformance.model_zoo logs/zoo.jsonl [--backends tvm-tiled]
+        [--only GLOB] [--again]
 
 Every weight in them is the same number, so they check structure only. A graph fails if its output
 differs, or if any candidate was built and then rejected.

@@ -1,6 +1,7 @@
 """Run ONNX's node conformance cases through Collage, with each node on its kernels if it can be.
 
-    python -m scripts.conformance.node_cases logs/conformance.jsonl [--seconds 300] [--only GLOB] [--again]
+    python -m scripts.conformance.node_cases logs/conformance.jsonl [--seconds 300]
+        [--only GLOB] [--again]
 
 Each verdict is appended to the file at once, and a later run goes on from there. The exit code is
 0 only if every case was run, and Collage passed each one that ONNX Runtime passes.

@@ -1,6 +1,7 @@
 """Place random graphs at random across the installed CPU backends, and compare with ONNX Runtime.
 
-    python -m scripts.conformance.random_placements logs/random.jsonl [--graphs 1000] [--seconds 300] [--again]
+    python -m scripts.conformance.random_placements logs/random.jsonl [--graphs 1000]
+        [--seconds 300] [--again]
 
 A graph fails if its values differ, or if any candidate was built and then rejected, since the
 search would hide a wrong kernel by going round it. A later run goes on from the same file.

@@ -8,6 +8,7 @@ from onnx import helper
 
 import collage
 from collage.optimizer.measure import batching
+from collage.runtime import host
 
 
 def nested(depth):
@@ -63,6 +64,13 @@ INPUT = "g (float[1099511627776] x) => (float[N] y) { y = Neg(x) }"
 def test_a_model_past_a_limit_is_refused(make, message):
     with pytest.raises(collage.ModelError, match=message):
         collage.optimize(make())
+
+
+def test_a_job_that_cannot_fit_is_refused_at_the_start(monkeypatch):
+    monkeypatch.setattr(host, "memory_bytes", lambda: 10**8)
+    model = parse("g (float[n,2500] x) => (float[n,2500] y) { a = Sin(x)  y = Add(a, x) }")
+    with pytest.raises(collage.OptionError, match=r"at n=5000 would take over 0\.\d GB.*smaller"):
+        collage.optimize(model, inputs={"x": np.zeros((5000, 2500), np.float32)})
 
 
 def test_deep_nesting_within_the_limit_runs():
