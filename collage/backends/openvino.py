@@ -16,6 +16,7 @@ from collage.graph import integers, sizes
 from collage.graph.graph import Graph, Node
 from collage.graph.group import Group
 from collage.graph.intervals import Interval
+from collage.graph.model import Model
 from collage.graph.operators import Trait, copied, has, operator
 from collage.runtime.externals import openvino as runtime
 from collage.runtime.spec import TensorSpec
@@ -58,6 +59,7 @@ class OpenVino(OnnxEngine):
             self._reasons[node.signature]
             or integers.too_wide(node, model, intervals)
             or integers.outside_table(node, intervals)
+            or _misfused(node, model)
         )
 
     def apart(self, graph: Graph) -> set[int]:
@@ -106,6 +108,15 @@ def _reason(node: Node, group: Group) -> str | None:
     except Exception as error:
         lines = [line for line in str(error).splitlines() if line.startswith("--")]
         return f"its importer refuses it: {lines[0].strip('- ') if lines else first_line(error)}"
+    return None
+
+
+def _misfused(node: Node, model: Model) -> str | None:
+    if node.op not in ("IsInf", "IsNaN"):
+        return None
+    maker, users = model.producer(node.inputs[0]), model.users(node.outputs[0])
+    if maker and has(maker, Trait.ELEMENTWISE) and "Where" in map(operator, users):
+        return "it chooses wrongly once it has fused this test with the arithmetic before it"
     return None
 
 

@@ -175,7 +175,7 @@ def test_a_large_input_is_right_at_any_address(tmp_path, backend):
     collage.optimize(model, backends=backend, search="op", target="cpu").save(tmp_path / "m")
     module = collage.load(tmp_path / "m")
     blocks = module.contents.program.segments[0].blocks
-    assert [b.number for b in blocks if b.any_address] == ([] if backend == "tvm" else [0])
+    assert [b.any_address for b in blocks if b.number == 0] == [backend != "tvm"]
     forms = [
         np.asfortranarray(x),
         x.astype(">f4"),

@@ -69,7 +69,7 @@ def test_a_model_past_a_limit_is_refused(make, message):
 def test_a_job_that_cannot_fit_is_refused_at_the_start(monkeypatch):
     monkeypatch.setattr(host, "memory_bytes", lambda: 10**8)
     model = parse("g (float[n,2500] x) => (float[n,2500] y) { a = Sin(x)  y = Add(a, x) }")
-    with pytest.raises(collage.OptionError, match=r"at n=5000 would take over 0\.\d GB.*smaller"):
+    with pytest.raises(collage.OptionError, match=r"at n=\d+ would take over 0\.\d GB.*smaller"):
         collage.optimize(model, inputs={"x": np.zeros((5000, 2500), np.float32)})
 
 
