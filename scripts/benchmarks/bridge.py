@@ -8,7 +8,6 @@ alone, and bundled. It then runs on other data with no Python on its path, in tu
 ONNX Runtime. What is already in FOLDER is not made again. Run it with nothing else running.
 """
 
-import argparse
 import importlib.metadata
 import json
 import shutil
@@ -24,7 +23,8 @@ import numpy as np
 
 from collage.optimizer import workloads
 from collage.tools import bridge
-from scripts.benchmarks.clients import minilm, texts
+from scripts.benchmarks import shared
+from scripts.benchmarks.shared import texts
 
 HERE = Path(__file__).with_name("bridge_programs")
 RECORDED, UNSEEN = 1, 0
@@ -60,7 +60,7 @@ def node(folder: Path, headers: Path) -> Program:
 
     jobs = {"500 short queries": batches(500, 1, 3, 12), "256 passages": batches(32, 8, 40, 110)}
     script = shutil.copy(HERE / "embed.mjs", folder)
-    return Program([shutil.which("node") or "node", script, minilm()], jobs)
+    return Program([shutil.which("node") or "node", script, shared.minilm().parents[1]], jobs)
 
 
 def sherpa(folder: Path, headers: Path) -> Program:
@@ -103,7 +103,7 @@ def prepare(program: Program, folder: Path) -> None:
             run(*collage, "exec", "--record", calls, "--", *program.command, data, answers)
             write(UNSEEN, data)
     if not any(modules.glob("*.collage")):
-        run(*collage, "optimize", "--inputs", calls, "-o", modules, "--search", "op")
+        shared.optimize("--inputs", calls, "-o", modules)
     run(*collage, "bundle", modules, "--onnxruntime", "-o", folder / "bundle")
     for number in range(len(program.jobs)):
         served = "exec", modules, "--strict", "--stats", folder / "stats.json", "--"
@@ -125,15 +125,13 @@ def race(program: Program, folder: Path, rounds: int) -> None:
         difference = np.abs(got - want).max() / np.abs(want).max()
         print(f"{folder.name}, {name}: {len(want)} numbers, which differ by {difference:.1e}")
         for what, own, its in zip(("work", "process"), *times, strict=True):
-            medians = np.median([own, its, its / own], 1)
-            print("  {}: {:.0f} ms, without {:.0f} ms, {:.2f} times".format(what, *medians))
+            medians = f"{np.median(own):.0f} ms, without {np.median(its):.0f} ms"
+            print(f"  {what}: {medians}, {shared.speedup(its, own)}")
 
 
 def main() -> None:
     programs = {each.__name__: each for each in (node, sherpa, c)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = shared.parser(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("programs", nargs="+", choices=programs)
     parser.add_argument("--headers", type=Path, default=Path("/usr/include/onnxruntime"))

@@ -1,44 +1,31 @@
 """Published clients of ONNX Runtime, from end to end, with and without `collage.install`.
 
-    pip install fastembed magika silero-vad optimum-onnx
-    python -m scripts.benchmarks.clients FOLDER fastembed magika silero optimum
+    pip install fastembed magika silero-vad optimum-onnx rapidocr-onnxruntime
+    python -m scripts.benchmarks.clients FOLDER fastembed magika silero optimum rapidocr
 
 Each client is recorded on some data. Its models are optimized from the recording alone, and it then
 serves other data, in turns with itself on ONNX Runtime. What is already in FOLDER is not made
 again. Run it with nothing else running.
 """
 
-import argparse
 import functools
-import gc
-import statistics
+import itertools
 import sysconfig
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 
 import collage
-from collage.runtime import timing
+from scripts.benchmarks import shared
+from scripts.benchmarks.shared import MINILM, texts
 
 Jobs = dict[str, Callable[[int], Any]]
 """Each takes a seed for its data, and gives numbers to compare."""
 
-RECORDED, UNSEEN, ROUNDS = range(1, 9), 0, 9
-WORDS = [word for name in sorted(topics) for word in topics[name].split() if word.isalpha()]
-MINILM = "Xenova/all-MiniLM-L6-v2"
-
-
-@functools.cache
-def texts(seed: int, count: int, fewest: int, most: int) -> list[str]:
-    """Runs of words from Python's manual."""
-    rng = np.random.default_rng(seed)
-    starts, lengths = rng.integers(len(WORDS) - most, size=count), rng.integers(fewest, most, count)
-    return [" ".join(WORDS[at : at + n]) for at, n in zip(starts, lengths, strict=True)]
+RECORDED, UNSEEN = range(1, 17, 2), 0
 
 
 def embedding(embed: Callable[[list[str]], Any]) -> Jobs:
@@ -48,31 +35,30 @@ def embedding(embed: Callable[[list[str]], Any]) -> Jobs:
     }
 
 
-@functools.cache
-def minilm() -> Path:
-    for name in ("onnx/model.onnx", "tokenizer_config.json", "special_tokens_map.json"):
-        hf_hub_download(MINILM, name)
-    hf_hub_download(MINILM, "tokenizer.json")
-    return Path(hf_hub_download(MINILM, "config.json")).parent
-
-
 def fastembed() -> Jobs:
     kind = import_module("fastembed").TextEmbedding
     if all(each["model"] != MINILM for each in kind.list_supported_models()):
         described = import_module("fastembed.common.model_description")
         source = described.ModelSource(hf=MINILM)
         kind.add_custom_model(MINILM, described.PoolingType.MEAN, True, source, 384)
-    model = kind(MINILM, specific_model_path=str(minilm()))
-    return embedding(lambda batch: list(model.embed(batch)))
+    model = kind(MINILM, specific_model_path=str(shared.minilm().parents[1]))
+    jobs = embedding(lambda batch: list(model.embed(batch)))
+
+    def many(seed: int) -> Any:
+        return list(model.embed(shared.paragraphs(seed, 512 if seed == UNSEEN else 32)))
+
+    return jobs | {"512 paragraphs": many}
 
 
 def optimum() -> Jobs:
     """It binds PyTorch's tensors as inputs and outputs."""
     kind = import_module("optimum.onnxruntime").ORTModelForFeatureExtraction
     model = kind.from_pretrained(
-        minilm(), subfolder="onnx", file_name="model.onnx", use_io_binding=True
+        shared.minilm().parents[1], subfolder="onnx", file_name="model.onnx", use_io_binding=True
     )
-    tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(minilm())
+    tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(
+        shared.minilm().parents[1]
+    )
 
     def embed(batch: list[str]) -> Any:
         tokens = tokenizer(batch, padding=True, return_tensors="pt")
@@ -103,49 +89,57 @@ def silero() -> Jobs:
     return {"10 s of sound": lambda seed: model.audio_forward(sound(seed), 16_000).numpy()}
 
 
+def rapidocr() -> Jobs:
+    """It is recorded on small pictures, and then reads large ones."""
+    reader, cv2 = import_module("rapidocr_onnxruntime").RapidOCR(), import_module("cv2")
+
+    @functools.cache
+    def page(seed: int, width: int, height: int) -> Any:
+        if seed != UNSEEN:
+            width, height = 300 + 20 * seed, 120 + 10 * seed
+        picture = np.full((height, width, 3), 255, np.uint8)
+        for row, text in enumerate(texts(seed, height // 60, 2, width // 110 + 1)):
+            cv2.putText(picture, text, (20, 40 + 60 * row), 0, 0.8, (0, 0, 0), 2, cv2.LINE_AA)
+        return picture
+
+    def read(width: int, height: int, seed: int) -> list[float]:
+        return [score for *_, score in reader(page(seed, width, height))[0]]
+
+    sizes = {"an A4 page": (1240, 1754), "a screenshot": (1080, 1920), "a receipt": (400, 1000)}
+    return {name: functools.partial(read, *size) for name, size in sizes.items()}
+
+
 def prepare(client: Callable[[], Jobs], folder: Path) -> None:
     if not (calls := folder / "calls").exists():
         with collage.install(record=calls):
             jobs = client()
-        for seed in RECORDED:
-            for job in jobs.values():
-                job(seed)
-    for note in sorted(calls.glob("*/model.txt")):
-        if not (path := folder / f"{note.parent.name}.collage").exists():
-            module = collage.optimize(note.read_text().strip(), inputs=calls, search="op")
-            module.save(path)
-            print(f"Optimized in {module.report['optimize_seconds']:.0f} s, for {module.ranges}")
+        for job, seed in itertools.product(jobs.values(), RECORDED):
+            job(seed)
+    if not any(folder.glob("*.collage")):
+        flags = FLAGS.get(client, [])
+        seconds, _ = shared.optimize("--inputs", calls, "-o", folder, *flags)
+        print(f"{client.__name__}: optimized in {seconds:.0f} s", flush=True)
 
 
-def race(client: Callable[[], Jobs], folder: Path) -> None:
-    theirs = client()
-    with collage.install(folder) as installed:
-        ours = client()
-    for name, job in ours.items():
-        both = [functools.partial(each, UNSEEN) for each in (job, theirs[name])]
-        difference = np.abs(np.subtract(both[0](), both[1]())).max()
-        own, its = timing.race(both, ROUNDS, 0.0)
-        ratio = statistics.median(b / a for a, b in zip(own, its, strict=False))
-        print(
-            f"{client.__name__}, {name}: {np.median(own):.1f} ms, without Collage "
-            f"{np.median(its):.1f} ms, {ratio:.2f} times, largest difference {difference:.1e}"
-        )
-    print(installed.stats)
+def study(client: Callable[[], Jobs]) -> Callable[[Path], None]:
+    @functools.wraps(client)
+    def run(folder: Path) -> None:
+        prepare(client, folder := folder / client.__name__)
+        theirs = client()
+        with collage.install(folder) as installed:
+            ours = client()
+        for name, job in ours.items():
+            own, its = (functools.partial(each, UNSEEN) for each in (job, theirs[name]))
+            label = (
+                f"{client.__name__}, {name}, off by {np.abs(np.subtract(own(), its())).max():.0e}"
+            )
+            shared.compare(label, own, {"without Collage": its}, rounds=5)
+        print(installed.stats)
+
+    return run
 
 
-def main() -> None:
-    clients = {each.__name__: each for each in (fastembed, optimum, magika, silero)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("clients", nargs="+", choices=clients)
-    options = parser.parse_args()
-    for name in options.clients:
-        prepare(clients[name], options.folder / name)
-        race(clients[name], options.folder / name)
-        gc.collect()
-
+FLAGS = {fastembed: ["--read", "last_hidden_state[attention_mask]"]}
 
 if __name__ == "__main__":
-    main()
+    shared.run_studies(__doc__, *map(study, (fastembed, optimum, magika, silero, rapidocr)))

@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 import collage
 from collage.runtime import timing
 from collage.runtime.format import archive
+from scripts.benchmarks import shared
 
-TINY = '<ir_version: 8, opset_import: ["": 17]> g (float[8] x) => (float[8] y) { y = Relu(x) }'
+TINY = "(float[8] x) => (float[8] y) { y = Relu(x) }"
 
 
 def seconds(*arguments: str) -> float:
@@ -37,7 +37,7 @@ def main() -> None:
         loading = seconds("-c", "import sys, collage; collage.load(sys.argv[1])", str(path))
         print(f"ResNet-50, starting Python and loading: {loading:.2f} s")
         module, inputs = (
-            collage.optimize(onnx.parser.parse_model(TINY), cache_dir=folder),
+            collage.optimize(shared.parsed(TINY, []), cache_dir=folder),
             {"x": np.ones(8, "f")},
         )
         call = statistics.median(timing.sample(lambda: module.run(inputs), 1.0, most=100_000))

@@ -11,7 +11,6 @@ Quantized files and modules are kept in MODEL.data, and not made again. NNCF tak
 installed. Run it with nothing else running.
 """
 
-import argparse
 import contextlib
 import functools
 import importlib.util
@@ -23,7 +22,6 @@ from typing import Any
 
 import onnx
 
-import collage
 from collage.optimizer.accuracy.budget import Budget, over_calls
 from collage.optimizer.frontend.samples import read_given
 from collage.optimizer.rivals.contestants import LOADERS, Contestant
@@ -32,6 +30,7 @@ from collage.runtime.ffi import hidden
 from collage.runtime.spec import Arrays
 from collage.workers.process import Worker
 from collage.workers.scratch import scratch
+from scripts.benchmarks import shared
 
 USABLE = 0.25  # the error beyond which nobody would deploy a rival
 TURN_SECONDS, PATIENCE = 0.3, 1800.0
@@ -140,9 +139,9 @@ def rows(model: Path, max_error: float, rounds: int, **options: Any) -> Iterator
         print(f"{model.stem}: {label}: error {own:.3g}{time}", file=sys.stderr)
     fastest = min((label for label in ms if errors[label] < USABLE), key=ms.__getitem__)
     for budget in (max_error, errors[fastest]):
-        if not (path := data / f"within-{budget:.3g}.collage").exists():
-            inputs = data / "calibration"
-            collage.optimize(model, inputs=inputs, max_error=budget, **options).save(path)
+        path, inputs = data / f"within-{budget:.3g}.collage", data / "calibration"
+        with contextlib.redirect_stdout(sys.stderr):
+            shared.built(model, path, inputs=inputs, max_error=budget, **options)
         own_module = Contestant("collage", path, threads)
         close = sorted((label for label in ms if errors[label] <= budget), key=ms.__getitem__)[:3]
         times = race({"": own_module} | {label: others[label] for label in close}, tests[0], rounds)
@@ -159,7 +158,7 @@ def rows(model: Path, max_error: float, rounds: int, **options: Any) -> Iterator
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = shared.parser(__doc__)
     parser.add_argument("models", type=Path, nargs="+", metavar="MODEL.onnx")
     parser.add_argument("--max-error", type=float, default=0.05, metavar="E")
     parser.add_argument("--rounds", type=int, default=9, metavar="N")
@@ -178,10 +177,10 @@ def main() -> None:
             )
     heading = ["Model", "Budget", "Collage, ms", "Error", "Fastest rival within it", "ms", "Error"]
     print(f"{host.processor().name}, {settings['threads']} threads\n")
-    print(f"| {' | '.join(heading)} | Speed-up |\n|{'---|' * 8}")
+    shared.print_headings([*heading, "Speed-up"])
     for model in models:
         for row in rows(model, **settings):
-            print(f"| {' | '.join(row)} |", flush=True)
+            shared.print_row(row)
 
 
 if __name__ == "__main__":

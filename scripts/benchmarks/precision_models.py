@@ -7,7 +7,6 @@ Each NAME gets NAME.onnx, 32 calls in NAME.data/calibration and 16 in NAME.data/
 share no source: different paragraphs of Python's manual, or crops of different photographs.
 """
 
-import argparse
 import functools
 import importlib
 import shutil
@@ -18,9 +17,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-from huggingface_hub import hf_hub_download
 
 from collage.runtime.spec import Arrays
+from scripts.benchmarks import shared
 
 TOKENS, PIXELS = 128, 224
 COUNTS = {"calibration": 32, "test": 16}
@@ -58,7 +57,7 @@ def crops(part: str, rng: np.random.Generator) -> Iterator[Arrays]:
 
 
 def published(path: Path, call: Arrays) -> None:
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
+    shutil.copyfile(shared.minilm(), path)
 
 
 def exported(kind: str, repository: str, path: Path, call: Arrays) -> None:
@@ -112,7 +111,7 @@ def write(folder: Path, name: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = shared.parser(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(MODELS)}")
     arguments = parser.parse_args()

@@ -1,5 +1,7 @@
 """Vision and speech models from the Hugging Face hub, exported to ONNX for the benchmark table."""
 
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -30,3 +32,10 @@ def export(name: str, path: Path) -> None:
     ports = {"input_names": ["input"], "output_names": ["output"]}
     example = (torch.randn(shape),)
     torch.onnx.export(First().eval(), example, path, dynamo=False, opset_version=17, **ports)
+
+
+def by_optimum(repository: str, folder: Path) -> Path:
+    if not (folder / "config.json").exists():
+        command = [sys.executable, "-m", "optimum.exporters.onnx", "-m", repository, str(folder)]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    return folder

@@ -6,7 +6,6 @@ The models come from `transformers`, with their published weights, and run at ba
 Run it with nothing else running.
 """
 
-import argparse
 import functools
 import statistics
 import time
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 import transformers
 
-from collage.runtime import timing
+from scripts.benchmarks import shared
 
 MODELS = {"resnet50": "microsoft/resnet-50", "bert": "google-bert/bert-base-uncased"}
 HEADINGS = ["Model", "Collage, ms", "Inductor, ms", "Eager, ms", "Over Inductor", "Over eager"]
@@ -45,23 +44,23 @@ def row(name: str, rounds: int) -> list[str]:
     if not error <= 1e-4:
         raise SystemExit(f"{name} is off by {error:.1e}.")
     calls = [functools.partial(model, **inputs) for model in (ours, inductor, eager)]
-    own, *others = times = timing.race(calls, rounds, 0.5)
+    own, *others = times = shared.race(*calls, rounds=rounds)
     ratios = (statistics.median(b / a for a, b in zip(own, its, strict=False)) for its in others)
     cells = [f"{statistics.median(each):.1f}" for each in times] + [f"{r:.2f}" for r in ratios]
     return [name, *cells, f"{error:.0e}", f"{seconds:.0f}"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = shared.parser(__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     warnings.filterwarnings("error", "Part of the model")  # or it would time PyTorch as Collage
     torch.manual_seed(0)
-    print(f"| {' | '.join(HEADINGS)} |\n{'|---' * len(HEADINGS)}|", flush=True)
+    shared.print_headings(HEADINGS)
     for name in arguments.models:
         with torch.no_grad():
-            print(f"| {' | '.join(row(name, arguments.rounds))} |", flush=True)
+            shared.print_row(row(name, arguments.rounds))
         torch.compiler.reset()
 
 

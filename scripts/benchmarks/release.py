@@ -1,7 +1,7 @@
 """Whether this code has made any model slower than another version of Collage makes it.
 
 git worktree add ../before COMMIT
-python -m scripts.benchmarks.release ../before              # the eight models of the table
+python -m scripts.benchmarks.release ../before              # the models of the table
 python -m scripts.benchmarks.release ../before resnet50
 
 The other version optimizes each model, and this one builds the same placement, so that the luck of
@@ -9,7 +9,6 @@ a search plays no part. Each module is then run by its own version, in a process
 they take turns. Run it with nothing else running.
 """
 
-import argparse
 import contextlib
 import functools
 import os
@@ -24,6 +23,7 @@ import numpy as np
 from collage.optimizer.frontend.samples import generate
 from collage.runtime import timing
 from collage.runtime.format import archive
+from scripts.benchmarks import shared
 from scripts.benchmarks.table import MODELS, model_file
 
 HERE = Path(__file__).parents[2]
@@ -70,17 +70,12 @@ def compare(name: str, other: Path, rounds: int, folder: Path) -> str:
             turns[label] = functools.partial(turn, process.stdin, process.stdout)
             turns[label]()  # it has loaded, so it is quiet during the other's turns
         before, now = timing.take_turns(turns, rounds).values()
-    low, middle, high = np.quantile(np.divide(before, now), [0.25, 0.5, 0.75])
-    return (
-        f"{name}: {np.median(before):.3g} ms before, {np.median(now):.3g} ms now, "
-        f"{middle:.2f} times as fast (quartiles {low:.2f} to {high:.2f})"
-    )
+    medians = f"{np.median(before):.3g} ms before, {np.median(now):.3g} ms now"
+    return f"{name}: {medians}, {shared.speedup(before, now)}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = shared.parser(__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--rounds", type=int, default=21)

@@ -1,11 +1,13 @@
-"""How optimizing grows with a model: ten times the layers, and weights over 2 GB.
+"""How optimizing grows with a model: ten times the layers, large weights, and large values.
 
 python -m scripts.benchmarks.scale layers    # 30 and 300 blocks
 python -m scripts.benchmarks.scale weights   # 2.5 GB, in an external file
+python -m scripts.benchmarks.scale picture   # three small convolutions on 2048x2048
+python -m scripts.benchmarks.scale text      # attention over 8,192 tokens
 """
 
-import argparse
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,22 @@ from onnx import helper
 
 import collage
 from collage.runtime.externals import onnxruntime
-from scripts.benchmarks.table import optimize
+from scripts.benchmarks import shared
+
+LARGE = {
+    "picture": (
+        """(float[1,3,2048,2048] x) => (float[1,3,2048,2048] y) {
+        a = Conv<pads=[1,1,1,1]>(x, w0)  b = Relu(a)  c = Conv<pads=[1,1,1,1]>(b, w1)  d = Relu(c)
+        y = Conv<pads=[1,1,1,1]>(d, w2) }""",
+        [(8, 3, 3, 3), (8, 8, 3, 3), (3, 8, 3, 3)],
+    ),
+    "text": (
+        """(float[1,8192,64] x) => (float[1,8192,64] y) {
+        q = MatMul(x, w0)  k = MatMul(x, w1)  t = Transpose<perm=[0,2,1]>(k)  s = MatMul(q, t)
+        p = Softmax(s)  y = MatMul(p, x) }""",
+        [(64, 64), (64, 64)],
+    ),
+}
 
 
 def write_model(folder: Path, blocks: int, width: int) -> Path:
@@ -56,7 +73,7 @@ def write_model(folder: Path, blocks: int, width: int) -> Path:
 def measure(blocks: int, width: int, flags: list[str]) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as name:
         model, module = write_model(Path(name), blocks, width), Path(name, "model.collage")
-        seconds, peak = optimize([str(model), "-o", str(module), "--cache-dir", name, *flags])
+        seconds, peak = shared.optimize(model, "-o", module, "--cache-dir", name, *flags)
         feed = {"x0": np.random.default_rng(1).standard_normal((4, width), np.float32)}
         (got,) = collage.load(module).run(feed).values()
         (want,) = onnxruntime.open_session(str(model), 0, optimize=False).run(None, feed)
@@ -65,16 +82,23 @@ def measure(blocks: int, width: int, flags: list[str]) -> tuple[float, float]:
     return seconds, peak
 
 
+def large_values(text: str, shapes: Sequence[tuple[int, ...]], flags: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        onnx.save(shared.parsed(text, shapes), model := Path(name, "model.onnx"))
+        seconds, peak = shared.optimize(model, "-o", Path(name, "m"), "--cache-dir", name, *flags)
+    print(f"{seconds:.0f} s, peak {peak:.2f} GB")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("study", choices=["layers", "weights"])
+    parser = shared.parser(__doc__)
+    parser.add_argument("study", choices=["layers", "weights", *LARGE])
     options, flags = parser.parse_known_args()
-    if options.study == "weights":
+    if options.study in LARGE:
+        large_values(*LARGE[options.study], flags)
+    elif options.study == "weights":
         measure(38, 4096, flags)
     else:
-        small, large = (measure(blocks, 128, ["--search", "op", *flags]) for blocks in (30, 300))
+        small, large = (measure(blocks, 128, flags) for blocks in (30, 300))
         print(f"Time × {large[0] / small[0]:.1f}, memory × {large[1] / small[1]:.1f}")
 
 

@@ -1,30 +1,33 @@
-"""Modules with size ranges, on three published models, beside the engines.
+"""Modules for many sizes, on published models, beside the engines.
 
-python -m scripts.benchmarks.serving FOLDER minilm    # 200 random shapes, then three races
+python -m scripts.benchmarks.serving FOLDER minilm    # with no flag: many shapes, then races
 python -m scripts.benchmarks.serving FOLDER from_c    # MiniLM as a C library, beside module.run
 python -m scripts.benchmarks.serving FOLDER decoder   # needs torch and transformers, to export it
-python -m scripts.benchmarks.serving FOLDER speech    # needs piper-tts
+python -m scripts.benchmarks.serving FOLDER piper     # needs piper-tts
+python -m scripts.benchmarks.serving FOLDER kokoro
+python -m scripts.benchmarks.serving FOLDER detr      # needs optimum-onnx and timm, to export it
 
 A module that is already in FOLDER is not made again. Run it with nothing else running.
 """
 
-import argparse
 import ctypes
 import importlib
-import statistics
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto
 
 import collage
-from collage.runtime import timing
 from collage.runtime.externals import onnxruntime
+from collage.runtime.spec import Arrays
 from collage.tools import c_library
 from collage.tools.benchmark import benchmark
+from scripts.benchmarks import published_models, shared
 
 LAYERS, HEADS, WIDTH, TOKENS = 6, 12, 64, 40
 PROMPT = [464, 1266, 835, 284, 2193, 257, 649, 3303, 318]  # The best way to learn a new language is
@@ -36,13 +39,8 @@ SENTENCES = [
 
 
 def module_for(model: Path, path: Path, **options: Any) -> Any:
-    if not path.exists():
-        collage.optimize(model, target="cpu", progress=True, **options).save(path)
-    session = collage.InferenceSession(path)
-    report, ratio = session.module.report, path.stat().st_size / model.stat().st_size
-    print(
-        f"Optimized in {report['optimize_seconds']:.0f} s; the file is {ratio:.2f} of the model's"
-    )
+    session = collage.InferenceSession(shared.built(model, path, **options))
+    print(f"The file is {path.stat().st_size / model.stat().st_size:.2f} of the model's")
     return session
 
 
@@ -51,19 +49,12 @@ def peer(model: Path, session: Any) -> Any:
 
 
 def race(label: str, work: Callable[[Any], object], ours: Any, theirs: Any, rounds: int) -> None:
-    own, its = timing.race([lambda: work(ours), lambda: work(theirs)], rounds, 0.0)
-    ratio = statistics.median(b / a for a, b in zip(own, its, strict=False))
-    print(
-        f"{label}: {np.median(own):.0f} ms, ONNX Runtime {np.median(its):.0f} ms, {ratio:.2f} times"
-    )
+    shared.compare(label, lambda: work(ours), {"ONNX Runtime": lambda: work(theirs)}, rounds)
 
 
 def minilm(folder: Path) -> None:
-    model, path = (
-        Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")),
-        folder / "minilm.collage",
-    )
-    session = module_for(model, path, dims={"batch_size": "1..8", "sequence_length": "1..256"})
+    model, path = shared.minilm(), folder / "minilm.collage"
+    session = module_for(model, path)
     theirs, rng, worst = peer(model, session), np.random.default_rng(0), 0.0
 
     def batch(rows: int, length: int) -> dict[str, Any]:
@@ -71,12 +62,12 @@ def minilm(folder: Path) -> None:
         ids = rng.integers(30522, size=mask.shape) * mask
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
 
-    for _ in range(200):
-        feed = batch(int(rng.integers(1, 9)), int(rng.integers(1, 257)))
+    for rows, length in ((1, 1), (1, 512), (300, 9), *rng.integers(1, (9, 257), (50, 2))):
+        feed = batch(rows, length)
         (got,), (want,) = session.run(None, feed), theirs.run(None, feed)
         worst = max(worst, np.abs(got - want).max() / np.abs(want).max())
-    print(f"200 random shapes: relative error {worst:.1e}, {session.module.stats}")
-    for rows, length in ((1, 11), (3, 37), (8, 101)):
+    print(f"The extremes and 50 random shapes: relative error {worst:.1e}, {session.module.stats}")
+    for rows, length in ((1, 11), (3, 37), (7, 90)):
         np.savez(inputs := folder / f"minilm-{rows}x{length}.npz", **batch(rows, length))
         result = benchmark(path, str(model), inputs, None, 11)
         peers = ", ".join(f"{name} {each['ms']:.1f} ms" for name, each in result["peers"].items())
@@ -92,9 +83,8 @@ class CArray(ctypes.Structure):
 
 
 def from_c(folder: Path) -> None:
-    model = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    dims, path = {"batch_size": "1..8", "sequence_length": "1..256"}, folder / "own.collage"
-    module = module_for(model, path, dims=dims, backends="tvm-tiled", search="op").module
+    path = folder / "own.collage"
+    module = module_for(shared.minilm(), path, backends="tvm-tiled").module
     c_library.write(path, folder / "c")
     library = ctypes.CDLL(str(folder / "c/libown.so"))
     loaded, context = ctypes.c_void_p(), ctypes.c_void_p()
@@ -111,9 +101,7 @@ def from_c(folder: Path) -> None:
         def in_c() -> None:
             assert not library.own_run(context, inputs, 3, ctypes.byref(result), 1)
 
-        own, python = timing.race([in_c, lambda: module.run(feed)], 15, 0.15)
-        ratio = statistics.median(b / a for a, b in zip(own, python, strict=False))
-        print(f"{shape}: {np.median(own):.2f} ms, Python {np.median(python):.2f} ms, {ratio:.2f}")
+        shared.compare(f"{shape} from C", in_c, {"Python": lambda: module.run(feed)})
 
     for shape in ((1, 11), (3, 37), (8, 101)):
         compare(np.array(shape, np.int64))
@@ -174,27 +162,25 @@ def decoder(folder: Path) -> None:
     race("Decoding", decode, session, theirs, 5)
 
 
-def speech(folder: Path) -> None:
-    piper, name = (
+def print_engine_nodes(module: collage.Module) -> None:
+    kinds = {node["name"]: node["op"] for node in module.report["graph"]["nodes"]}
+    regions = (g for g in module.report["groups"] if g["pattern"] in ("region", "model"))
+    print("On an engine:", dict(Counter(kinds.get(n, n) for g in regions for n in g["nodes"])))
+
+
+def piper(folder: Path) -> None:
+    client, name = (
         importlib.import_module("piper"),
         "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
     )
     model, _ = (Path(hf_hub_download("rhasspy/piper-voices", name + end)) for end in ("", ".json"))
-    voice = piper.PiperVoice.load(model)
+    voice = client.PiperVoice.load(model)
     ids = voice.phonemes_to_ids(voice.phonemize(SENTENCES[0])[0])
     real = {"input": np.array([ids]), "input_lengths": np.array([len(ids)])}
     real["scales"] = np.array([0.667, 1.0, 0.8], np.float32)
-    dims = {"batch_size": 1, "phonemes": "5..400"}
-    session = module_for(model, folder / "speech.collage", dims=dims, inputs=real)
-    groups, nodes = session.module.report["groups"], session.module.report["graph"]["nodes"]
-    convolutions = {node["name"] for node in nodes if node["op"].startswith("Conv")}
-    outside = sum(
-        len(convolutions.intersection(g["nodes"]))
-        for g in groups
-        if g["pattern"] not in ("region", "model")
-    )
-    print(f"{outside} of {len(convolutions)} convolutions run outside an engine")
-    still = piper.SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0, normalize_audio=False)
+    session = module_for(model, folder / "piper.collage", inputs=real)
+    print_engine_nodes(session.module)
+    still = client.SynthesisConfig(noise_scale=0.0, noise_w_scale=0.0, normalize_audio=False)
 
     def speak(runner: Any) -> Any:
         voice.session = runner  # the client's only change
@@ -208,17 +194,35 @@ def speech(folder: Path) -> None:
     race("Three sentences", speak, session, theirs, 7)
 
 
-def main() -> None:
-    studies = {study.__name__: study for study in (minilm, from_c, decoder, speech)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+def unseen(model: Path, path: Path, seen: list[Arrays], other: Arrays, label: str) -> None:
+    """Optimized on some calls, and raced on one of another size."""
+    session = module_for(model, path, inputs=seen)
+    print_engine_nodes(session.module)
+    race(label, lambda runner: runner.run(None, other), session, peer(model, session), 5)
+    print(session.module.stats)
+
+
+def kokoro(folder: Path) -> None:
+    """With made-up phonemes and a made-up voice."""
+    model = Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    rng = np.random.default_rng(0)
+    voice = {"style": rng.standard_normal((1, 256), np.float32) / 10, "speed": np.ones(1, "f")}
+    seen, other = (
+        voice | {"input_ids": np.array([[0, *rng.integers(43, 69, n), 0]])} for n in (20, 30)
     )
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("study", choices=studies)
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    studies[options.study](options.folder)
+    unseen(model, folder / "kokoro.collage", [seen], other, "30 phonemes")
+
+
+def detr(folder: Path) -> None:
+    model = published_models.by_optimum("facebook/detr-resnet-50", folder / "detr") / "model.onnx"
+    rng, names = np.random.default_rng(0), [i.name for i in onnx.load(model).graph.input]
+
+    def picture(*size: int) -> Arrays:
+        pixels, mask = rng.standard_normal((1, 3, *size), np.float32), np.ones((1, *size), np.int64)
+        return dict(zip(names, (pixels, mask), strict=False))
+
+    unseen(model, folder / "detr.collage", [picture(480, 640)], picture(512, 768), "512x768")
 
 
 if __name__ == "__main__":
-    main()
+    shared.run_studies(__doc__, minilm, from_c, decoder, piper, kokoro, detr)

@@ -7,13 +7,9 @@ python -m scripts.benchmarks.table resnet50@8             # at a batch of 8
 Run it with nothing else running. It needs the `cpu`, `dev` and `torch` extras, and `transformers`.
 """
 
-import argparse
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +22,7 @@ from collage.optimizer.rivals.contestants import Contestant
 from collage.runtime.format import archive
 from collage.tools.benchmark import benchmark
 from collage.workers.process import Worker
-from scripts.benchmarks import published_models
+from scripts.benchmarks import published_models, shared
 
 MODELS = [*(name for name in workloads.ALL if name != "gcn"), "minilm", *published_models.MODELS]
 PEERS = ("onnxruntime", "openvino")
@@ -50,32 +46,13 @@ def model_file(name: str, folder: Path) -> tuple[Path, list[str]]:
     if name.endswith(".onnx"):
         return Path(name), []
     if name == "minilm":
-        from huggingface_hub import hf_hub_download
-
-        path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-        return path, ["--dim", "batch_size=1", "sequence_length=128"]
+        return shared.minilm(), ["--dim", "batch_size=1", "sequence_length=128"]
     path = folder / f"{name}.onnx"
     if name not in published_models.MODELS:
         path.write_bytes(workloads.build(name).SerializeToString())
     elif not path.exists():
         published_models.export(name, path)
     return path, []
-
-
-def optimize(arguments: list[str]) -> tuple[float, float]:
-    """Seconds, and the peak gigabytes of the command with its workers."""
-    command, start, peak = [sys.executable, "-m", "collage", "optimize"], time.perf_counter(), 0
-    process = psutil.Popen([*command, *arguments], stdout=sys.stderr)
-    while process.poll() is None:
-        try:
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
-        except psutil.NoSuchProcess:
-            continue
-        time.sleep(0.25)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return time.perf_counter() - start, peak / 1e9
 
 
 def resident_bytes(name: str, path: Path, contents: archive.Contents, folder: Path) -> int:
@@ -94,7 +71,7 @@ def row(name: str, flags: list[str], rounds: int, folder: Path) -> list[Any]:
     model, sizes = model_file(name, folder)
     module = folder / f"{Path(name).stem}.collage"
     with tempfile.TemporaryDirectory() as cache:
-        cost = optimize([str(model), "-o", str(module), "--cache-dir", cache, *sizes, *flags])
+        cost = shared.optimize(model, "-o", module, "--cache-dir", cache, *sizes, *flags)
     result, contents = benchmark(module, str(model), None, None, rounds), archive.read(module)
     report, ms = contents.report, result["latency_ms"]["p50"]
     memory = {
@@ -117,18 +94,8 @@ def row(name: str, flags: list[str], rounds: int, folder: Path) -> list[Any]:
     ]
 
 
-def line(cells: Any) -> str:
-    texts = (
-        f"{cell:.{2 if cell < 10 else 1}f}" if isinstance(cell, float) else str(cell)
-        for cell in cells
-    )
-    return f"| {' | '.join(texts)} |"
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = shared.parser(__doc__)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--keep", type=Path, help="a folder to leave the models and modules in")
@@ -137,13 +104,13 @@ def main() -> None:
         parser.add_argument(f"--{flag}", help="for collage optimize")
     options = vars(parser.parse_args())
     flags = [f"--{flag}={options[flag]}" for flag in passed_on if options[flag]]
-    print(line(HEADINGS), line(["---"] * len(HEADINGS)), sep="\n", flush=True)
+    shared.print_headings(HEADINGS)
     speedups = []
     for name in options["models"]:
         with tempfile.TemporaryDirectory() as scratch:
             cells = row(name, flags, options["rounds"], options["keep"] or Path(scratch))
         speedups.append(cells[HEADINGS.index("Speed-up")])
-        print(line(cells), flush=True)
+        shared.print_row(cells)
     print(f"\nGeometric mean speed-up: {statistics.geometric_mean(speedups):.2f}")
 
 

@@ -3,17 +3,16 @@
 python -m scripts.benchmarks.traffic FOLDER small     # small models with ranges, on one thread
 python -m scripts.benchmarks.traffic FOLDER engine    # a module that is one engine, beside it
 python -m scripts.benchmarks.traffic FOLDER callers   # four threads sending texts to MiniLM
+python -m scripts.benchmarks.traffic FOLDER queries   # eight threads, with 4 to 16 tokens each
 python -m scripts.benchmarks.traffic FOLDER busy      # MiniLM while another process holds a core
 python -m scripts.benchmarks.traffic FOLDER forks     # the memory that a forked worker adds
 
 A module that is already in FOLDER is not made again. Run it with nothing else running.
 """
 
-import argparse
 import functools
 import multiprocessing
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -25,15 +24,16 @@ from typing import Any
 import numpy as np
 import onnx
 import psutil
-from huggingface_hub import hf_hub_download
 
 import collage
 from collage.optimizer.rivals.contestants import LOADERS
 from collage.runtime import host, timing
 from collage.runtime.externals import onnxruntime
 from collage.runtime.spec import Arrays
+from scripts.benchmarks import shared
+from scripts.benchmarks.shared import built, compare
 
-CALLERS, ROUNDS, TURN_SECONDS = 4, 9, 0.2
+ROUNDS = 9
 NETWORK = """(float[rows, 64] x) => (float[rows, 10] y) {
     h = Gemm(x, w0, w1)  r = Relu(h)  y = Gemm(r, w2, w3) }"""
 CNN = """(float[rows, 1, 28, 28] x) => (float[rows, 10] y) {
@@ -58,35 +58,10 @@ rng = np.random.default_rng(0)
 
 def small_model(folder: Path, name: str, rows: int | None = None) -> Path:
     text, shapes, _, _ = SMALL[name]
-    text = text.replace("rows", str(rows or "rows"))
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {text}')
-    for number, shape in enumerate(shapes):
-        weight = rng.normal(0, 0.1, shape).astype(np.float32)
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, f"w{number}"))
+    model = shared.parsed(text.replace("rows", str(rows or "rows")), shapes)
     if not (path := folder / f"{name}-{rows or 'ranged'}.onnx".replace(" ", "-")).exists():
         onnx.save(model, path)
     return path
-
-
-def built(model: Path, path: Path, **options: Any) -> Path:
-    if not path.exists():
-        collage.optimize(model, target="cpu", **options).save(path)
-    return path
-
-
-def compare(label: str, ours: Callable[[], object], theirs: Callable[[], object]) -> None:
-    def turn(call: Callable[[], object]) -> float:
-        timing.settle()
-        return statistics.median(timing.sample(call, TURN_SECONDS, most=100_000)) * 1e3
-
-    turns = {call: functools.partial(turn, call) for call in (ours, theirs)}
-    own, its = timing.take_turns(turns, ROUNDS).values()
-    print(f"{label}: {np.median(own):.1f} us against {np.median(its):.1f}, {ratio(its, own)}")
-
-
-def ratio(above: list[float], below: list[float]) -> str:
-    low, middle, high = np.quantile(np.divide(above, below), [0.25, 0.5, 0.75])
-    return f"{middle:.2f} times (quartiles {low:.2f} to {high:.2f})"
 
 
 def direct(engine: str, model: Path, feed: Arrays) -> Callable[[], object]:
@@ -106,7 +81,9 @@ def small(folder: Path) -> None:
             feed = {"x": rng.standard_normal((rows, *row), np.float32)}
             theirs = direct("onnxruntime", model, feed)
             np.testing.assert_allclose(module.run(feed)["y"], theirs()[0], atol=1e-4)  # type: ignore[index]
-            compare(f"{name}, {rows} rows", functools.partial(module.run, feed), theirs)
+            compare(
+                f"{name}, {rows} rows", functools.partial(module.run, feed), {"onnxruntime": theirs}
+            )
 
 
 def engine(folder: Path) -> None:
@@ -120,24 +97,27 @@ def engine(folder: Path) -> None:
                 module = collage.load(built(model, path, dims=dims, **options))
                 feed = {"x": rng.standard_normal((1, *row), np.float32)}
                 label = f"{name} on {backend}, {'fixed' if rows else 'with a range'}"
-                compare(label, functools.partial(module.run, feed), direct(backend, model, feed))
+                compare(
+                    label,
+                    functools.partial(module.run, feed),
+                    {backend: direct(backend, model, feed)},
+                )
 
 
-def minilm(folder: Path) -> tuple[Path, Path, list[Arrays]]:
-    """The model, its module, and texts of 8 to 70 tokens."""
-    model = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    dims = {"batch_size": 1, "sequence_length": "1..128"}
-    texts = [rng.integers(1000, 30000, (1, length)) for length in rng.integers(8, 71, 120)]
+def minilm(folder: Path, fewest: int = 8, most: int = 70) -> tuple[Path, Path, list[Arrays]]:
+    """The model, its module for any size, and texts of so many tokens."""
+    model, lengths = shared.minilm(), rng.integers(fewest, most + 1, 120)
+    texts = [rng.integers(1000, 30000, (1, length)) for length in lengths]
     feeds = [
         {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
         for ids in texts
     ]
-    return model, built(model, folder / "minilm-texts.collage", dims=dims), feeds
+    return model, built(model, folder / "minilm.collage"), feeds
 
 
-def throughputs(folder: Path, callers: int) -> None:
+def throughputs(folder: Path, callers: int, *lengths: int) -> None:
     """Beside one shared session at each thread count. Every answer is checked."""
-    model, path, feeds = minilm(folder)
+    model, path, feeds = minilm(folder, *lengths)
     runners = {"Collage": LOADERS["collage"](path, host.cores())}
     for threads in sorted({1, 2, host.cores() // 2 or 1, host.cores()}):
         runners[f"ONNX Runtime, threads={threads}"] = LOADERS["onnxruntime"](model, threads)
@@ -159,11 +139,15 @@ def throughputs(folder: Path, callers: int) -> None:
     for name, found in rates.items():
         print(f"{name}: {np.median(found):.0f} calls a second")
     own = rates.pop("Collage")
-    print(f"Over the best session: {ratio(own, max(rates.values(), key=np.median))}")
+    print(f"Over the best session: {shared.speedup(own, max(rates.values(), key=np.median))}")
 
 
 def callers(folder: Path) -> None:
-    throughputs(folder, CALLERS)
+    throughputs(folder, 4)
+
+
+def queries(folder: Path) -> None:
+    throughputs(folder, 8, 4, 16)
 
 
 def busy(folder: Path) -> None:
@@ -199,18 +183,5 @@ def _serve_forked(name: str, file: Path, feeds: list[Mapping[str, Any]]) -> None
     os._exit(0)
 
 
-def main() -> None:
-    studies = {study.__name__: study for study in (small, engine, callers, busy, forks)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("studies", nargs="+", choices=studies)
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.studies:
-        studies[name](options.folder)
-
-
 if __name__ == "__main__":
-    main()
+    shared.run_studies(__doc__, small, engine, callers, queries, busy, forks)

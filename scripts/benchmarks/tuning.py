@@ -3,7 +3,6 @@
 python -m scripts.benchmarks.tuning [--trials 64] [--shape 128 768 768] [--threads N]
 """
 
-import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ from onnx import helper, numpy_helper
 import collage
 from collage.backends.tuned import Tuned
 from collage.tools.benchmark import benchmark
+from scripts.benchmarks import shared
 
 
 def product(rows: int, depth: int, columns: int) -> onnx.ModelProto:
@@ -30,7 +30,7 @@ def product(rows: int, depth: int, columns: int) -> onnx.ModelProto:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = shared.parser(__doc__)
     parser.add_argument("--trials", type=int, default=64)
     parser.add_argument(
         "--shape", type=int, nargs=3, default=[128, 768, 768], metavar=("M", "K", "N")
