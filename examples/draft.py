@@ -6,6 +6,7 @@ Where the last few tokens have been seen before, those that followed them are a 
 next. One step checks the whole guess, and `rewind` takes back the part that was wrong.
 """
 
+import itertools
 import sys
 from collections.abc import Iterator
 
@@ -54,4 +55,4 @@ if __name__ == "__main__":
     tokenizer = Tokenizer.from_file(vocabulary)
     answer = greedy(collage.load(path), tokenizer.encode(CHAT.format(question)).ids, MOST_TOKENS)
     end = tokenizer.token_to_id("<|im_end|>")
-    print(tokenizer.decode(list(iter(lambda: next(answer, end), end))))
+    print(tokenizer.decode(list(itertools.takewhile(lambda token: token != end, answer))))

@@ -114,8 +114,10 @@ def whisper(folder: Path) -> None:
     )
 
     def theirs() -> list[int]:
-        view, settings = ctranslate2.StorageView.from_array(sound), {"suppress_tokens": []}
-        (result,) = rival.generate(view, [START], beam_size=1, suppress_blank=False, **settings)
+        view = ctranslate2.StorageView.from_array(sound)
+        (result,) = rival.generate(
+            view, [START], beam_size=1, suppress_blank=False, suppress_tokens=[]
+        )
         return list(result.sequences_ids[0])
 
     def ours() -> list[int]:

@@ -18,7 +18,7 @@ import collage
 from collage.runtime.externals import onnxruntime
 from scripts.benchmarks import shared
 
-LARGE = {
+LARGE: dict[str, tuple[str, list[tuple[int, ...]]]] = {
     "picture": (
         """(float[1,3,2048,2048] x) => (float[1,3,2048,2048] y) {
         a = Conv<pads=[1,1,1,1]>(x, w0)  b = Relu(a)  c = Conv<pads=[1,1,1,1]>(b, w1)  d = Relu(c)

@@ -95,9 +95,9 @@ def test_a_swapped_stride_or_transpose_shows(fault):
     with workshop(case.model(), [case.backend], precision=case.precision) as shop:
         built = shop.alone(shop.candidates(case.backend)[0])
     worst_error(built)
-    (external,) = built.contents.program.externals
+    *guards, external = built.contents.program.externals
     external = dataclasses.replace(external, blob=spoil(external.blob))
-    program = dataclasses.replace(built.contents.program, externals=(external,))
+    program = dataclasses.replace(built.contents.program, externals=(*guards, external))
     contents = dataclasses.replace(built.contents, program=program)
     try:  # it gives wrong values or, if it reads past a tensor, takes the device down
         with pytest.raises((AssertionError, DeviceError), match=r"wrong values|illegal memory"):

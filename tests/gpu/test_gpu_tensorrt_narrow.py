@@ -61,7 +61,7 @@ def positions(s):
 
 
 def plan_of(shop, candidate):
-    return StoredEngine.from_blob(shop.builder.lowering.steps(candidate)[0].kernel.blob)
+    return StoredEngine.from_blob(shop.builder.lowering.steps(candidate)[-1].kernel.blob)
 
 
 def narrow_nodes(plan, precision):
@@ -165,8 +165,10 @@ def test_an_edge_stays_wide_if_it_would_overflow_or_is_the_models_own():
 def test_narrow_images_pass_between_regions_with_no_kernel_between_them(precision, batches):
     built = narrow_edges_module(precision=precision, batches=batches)
     program = built.contents.program
-    first, second, third = (StoredEngine.from_blob(e.blob).region for e in program.externals)
-    assert len(program.instructions) == 3
+    engines = [each for each in program.externals if each.runtime == "tensorrt"]
+    first, second, third = (StoredEngine.from_blob(each.blob).region for each in engines)
+    guards = [each for each in program.externals if each.runtime == "cuda_flag"]
+    assert len(program.instructions) == 3 + 2 * len(guards)
     dtype = {"fp16": "float16", "bf16": "bfloat16"}[precision]
     assert [(s.dtype, s.dims[1:]) for s in first.outputs] == [(dtype, (9, 10, 8))]
     assert {spec.dtype for spec in (*second.inputs, *second.outputs, *third.inputs)} == {dtype}
