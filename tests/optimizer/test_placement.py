@@ -147,21 +147,20 @@ def test_a_pin_that_cannot_hold_is_an_error(pin, message):
         collage.optimize(small_network()[0], backends=THREE, pin=pin)
 
 
-def recurrent():
-    text = """g (float[5,1,8] x) => (float[5,1,1,4] y) {
-        m = MatMul(x, a)  h = RNN<hidden_size=4>(m, w, r)  y = MatMul(h, b) }"""
-    shapes = {"a": (8, 8), "w": (1, 4, 8), "r": (1, 4, 4), "b": (4, 4)}
-    return parse(text, **{name: normal(*shape) / 3 for name, shape in shapes.items()})
+def determinants():
+    text = """g (float[2,5,4,8] x) => (float[2,3] y) {
+        m = MatMul(x, a)  h = Det(m)  y = MatMul(h, b) }"""
+    return parse(text, a=normal(8, 4) / 3, b=normal(5, 3))
 
 
 def test_a_node_that_tvm_lacks_goes_to_an_engine_or_names_one():
     module = optimized(
-        recurrent(), {"x": normal(5, 1, 8)}, backends=THREE, pin={"[my]": "tvm-tiled"}
+        determinants(), {"x": normal(2, 5, 4, 8)}, backends=THREE, pin={"[my]": "tvm-tiled"}
     )
     assert placed(module) == {"m": "tvm-tiled", "h": "onnxruntime", "y": "tvm-tiled"}
-    assert "onnx.RNN" in module.ir.script()
-    with pytest.raises(collage.ModelError, match=r"node 'h' \(RNN\).*install onnxruntime"):
-        collage.optimize(recurrent(), backends="tvm-tiled")
+    assert "onnx.Det" in module.ir.script()
+    with pytest.raises(collage.ModelError, match=r"node 'h' \(Det\).*install onnxruntime"):
+        collage.optimize(determinants(), backends="tvm-tiled")
 
 
 def test_a_value_whose_shape_depends_on_data_passes_between_engine_groups():
@@ -174,7 +173,7 @@ def test_a_value_whose_shape_depends_on_data_passes_between_engine_groups():
 
 def test_a_dry_run_lists_candidates_and_measures_nothing(tmp_path):
     listing = collage.optimize(
-        recurrent(), backends=THREE, dry_run=True, cache_dir=tmp_path / "cache"
+        determinants(), backends=THREE, dry_run=True, cache_dir=tmp_path / "cache"
     )
     assert {c["backend"] for c in listing["candidates"]} == set(THREE.split(","))
     assert listing["engine_only"] == ["h"]

@@ -151,7 +151,7 @@ def test_a_size_that_is_found_at_run_time_becomes_a_symbol():
     calls = [{"gate": gate, "x": normal(1, 8, 12)} for gate in gates]
     pin = {"c": "tvm-tiled", "u": "tvm-tiled", "wide": "tvm", "scale": "tvm", "y": "onnxruntime"}
     module = check(model, {}, calls, backends="tvm-tiled,onnxruntime", pin=pin)
-    assert module.report["supports"]["kept"] == ["onnxruntime"]
+    assert module.report["supports"]["kept"] == ["onnxruntime", "tvm"]
 
 
 def test_a_broadcast_that_depends_on_the_sizes_is_left_to_an_engine():

@@ -95,9 +95,9 @@ def test_a_dry_run_lists_its_candidates_only_on_request(run, tmp_path):
     )
     candidates = json.loads((tmp_path / "r.json").read_text())["candidates"]
     count = sum(each["backend"] == "tvm-tiled" for each in candidates)
-    assert f"tvm-tiled {count} 5 of 6" in brief and "--list shows them" in " ".join(brief)
+    assert f"tvm-tiled {count} 1 of 2" in brief and "--list shows them" in " ".join(brief)
     assert not any("matmul" in row for row in brief)
-    assert "tvm-tiled softmax 1 softmax" in listed and listed == alone
+    assert any(row.startswith("tvm-tiled matmul") for row in listed) and listed == alone
 
 
 @pytest.fixture(scope="module")

@@ -74,7 +74,7 @@ def feeds(group: Group) -> dict[str, Interval]:
                 kept.add(name)
             passed = asked if name in copied(node) or operator(node) == "Cast" else []
             for limit in filter(None, [own.get(name), *passed]):
-                if not graph.intervals[name].within(limit):
+                if not (held := graph.intervals[name]).within(limit) or held.nan > limit.nan:
                     limits[name] = _common(limits.get(name, limit), limit)
         if asked and not copied(node) and operator(node) != "Cast":
             kept.update(reads(node))

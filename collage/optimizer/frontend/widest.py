@@ -6,13 +6,14 @@ engine would then get that node on every call, where it need only get the unusua
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from collage.errors import UsageError
 from collage.graph.indices import Indices
 from collage.graph.model import Model, subgraphs
 from collage.graph.operators import record
 from collage.graph.site import UNKNOWN, Site
+from collage.graph.sizes import Size, over, symbols_in
 from collage.optimizer.frontend.runnable import with_sizes
 from collage.optimizer.frontend.shapes.opening import Opened
 from collage.runtime.ffi import hidden
@@ -71,6 +72,8 @@ def _in_doubt(model: Model) -> bool:
         try:
             if site.varies and not (fits(site) if callable(fits) else fits):
                 return True
+            if _fails_at_least(site.assumed):
+                return True
         except UNKNOWN:
             return True
     return False
@@ -82,4 +85,15 @@ def _not_imported(model: Model) -> dict[str, str]:
         from collage.optimizer.frontend.importer import import_model
 
     nodes = import_model(model, Indices(model)).nodes
-    return {node.name: f"node {node.name!r} ({node.op})" for node in nodes if node.opaque}
+    stuck = (node for node in nodes if node.opaque or _fails_at_least(node.assumes))
+    return {node.name: f"node {node.name!r} ({node.op})" for node in stuck}
+
+
+def _fails_at_least(margins: Iterable[Size]) -> bool:
+    """Whether one that a kernel assumes is negative at the least size of its one dimension."""
+    for margin in margins:
+        if len(symbols := symbols_in([margin])) == 1:
+            (symbol,) = symbols
+            if symbol.given and over(margin, {symbol: symbol.low}) < 0:
+                return True
+    return False

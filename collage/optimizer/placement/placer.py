@@ -303,7 +303,7 @@ class Placer:
             for name, entry in BUILT_IN.items()
             if entry.engine and target in entry.targets and name not in catalog.offers
         ]
-        why = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+        why = "; ".join(f"{name}: {reason.rstrip('.')}" for name, reason in reasons.items())
         fix = (
             f"An engine could: install {' or '.join(sorted(others))}, and name it in --backends."
             if others
