@@ -41,7 +41,8 @@ def test_each_fault_is_a_recorded_rejection_and_a_right_rival_still_wins(monkeyp
 def test_what_the_machine_may_have_caused_is_tried_again(tmp_path):
     backend = Flaky("wrong", "unbuildable", "right", "is killed", "crashes the compiler")
     reports = [optimized(*relu(), backends=[backend], cache_dir=tmp_path).report for _ in range(2)]
-    assert [report["measured"] for report in reports] == [5, 2]
+    # The right one drops a NaN, so it is timed again behind a guard, and so is its plain path.
+    assert [report["measured"] for report in reports] == [5 + 2, 2]
 
 
 def test_a_backend_that_raises_or_crashes_while_matching_loses_only_those_nodes():
