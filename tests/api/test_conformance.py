@@ -29,6 +29,7 @@ def test_a_sample_of_the_node_cases_passes():
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
 def test_a_random_placement_gives_the_references_values(seed):
     assert random_placements.check(seed)
 

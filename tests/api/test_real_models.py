@@ -63,6 +63,7 @@ PARAMETERS = {
 
 
 @pytest.mark.parametrize("name", workloads.ALL)
+@pytest.mark.slow
 def test_a_workload_has_its_published_size_and_well_scaled_weights(name):
     model = workloads.build(f"{name}@2")
     onnx.checker.check_model(model, full_check=True)

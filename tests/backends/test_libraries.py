@@ -30,6 +30,7 @@ def on(backend, model, inputs, **options):
         ("openvino", operators.attention, {"MatMul", "Softmax", "Transpose"}),
     ],
 )
+@pytest.mark.slow
 def test_a_library_takes_its_operators_and_is_right(backend, family, taken):
     t = family()
     module = on(backend, t.model(), t.inputs)

@@ -165,6 +165,7 @@ def test_its_own_costs_decide_the_placement_by_parts(ms, winner):
     assert set(placed(module).values()) == {winner}
 
 
+@pytest.mark.slow
 def test_a_function_of_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "m.onnx").write_bytes(
         parse("g (float[4] x) => (y) { y = Neg(x) }").SerializeToString()

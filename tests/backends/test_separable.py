@@ -29,6 +29,7 @@ def fused(model):
 
 
 @pytest.mark.parametrize(("batch", "threads"), [(1, 2), (3, 1)])
+@pytest.mark.slow
 def test_they_are_right_at_edges_and_between_bands(batch, threads):
     t = Text()
     x = t.input(batch, 12, 13, 11)

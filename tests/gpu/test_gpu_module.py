@@ -48,6 +48,7 @@ def test_a_mixed_module_replays_as_one_graph_with_no_copy_or_allocation_inside(t
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16"])
+@pytest.mark.slow
 def test_a_mixed_module_in_reduced_precision(precision):
     assert worst_error(mixed_module(tensorrt=True, precision=precision)) > 1e-5
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.standins
 _BUSY_SECONDS = 0.05
 
 
+@pytest.mark.slow
 def test_the_profile_is_of_the_devices_work_and_not_of_the_launches(tmp_path):
     import standin
 

@@ -44,6 +44,7 @@ def check(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", ["onednn", pytest.param("mkl", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_openmp_may_give_fewer_threads_than_a_library_asks_for(check, backend):
     check(backend, "right", OMP_THREAD_LIMIT="1")
     check(backend, "right", OMP_DYNAMIC="true", OMP_NUM_THREADS="1")
