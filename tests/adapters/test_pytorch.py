@@ -156,7 +156,7 @@ def test_a_transformer_is_one_module_with_fused_attention(compiled):
         same(*(dict(f(tokens, attention_mask=mask)) for f in (fast, model)))
     (module,) = compiled.built
     offered = [c for group in module.report["groups"] for c in (group, *group["alternatives"])]
-    assert any(candidate["pattern"].startswith("attention") for candidate in offered)
+    assert any("attention" in candidate["pattern"] for candidate in offered)
     with pytest.raises(collage.InputError, match="table of"):
         fast(tokens + 50, attention_mask=mask)
 

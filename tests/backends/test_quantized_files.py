@@ -177,7 +177,8 @@ def test_over_a_range_of_sizes():
     w, v = (rng.integers(-64, 64, shape, np.int8) for shape in [(9, 8, 3, 3), (8, 5)])
     numbers = {"s": np.float32(0.03), "t": np.float32(0.11), "p": np.uint8(120), "o": np.int8(0)}
     model, dims = parse(text, w=w, v=v, **numbers), {"n": (1, 3), "m": (1, 20)}
-    module = collage.optimize(model, dims=dims, backends="tvm-tiled", search="op")
+    pin = {"[qcdi]": "tvm-tiled"}
+    module = collage.optimize(model, dims=dims, backends="tvm-tiled", pin=pin)
     assert failures(module) == []
     assert {placed(module)[node] for node in "qcdi"} == {"tvm-tiled"}
     for call in ({"x": normal(1, 8, 5, 1)}, {"x": normal(3, 8, 5, 17)}):

@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime as ort
 import pytest
-from models import failures, normal, optimized, parse
+from models import assert_same, expected, failures, normal, optimized, parse
 
 import collage
 
@@ -143,6 +143,16 @@ def test_a_convolution_whose_bias_is_computed_has_the_right_layout():
     inputs = {"x": normal(1, 4, 5, 3), "bias": normal(4)}
     model = model_of(lines, 18, inputs, w=normal(4, 4, 2, 2))
     assert failures(optimized(model, inputs, backends="tvm-tiled", threads=1)) == []
+
+
+def test_an_infinite_weight_does_not_reach_the_gaps_of_a_transposed_convolution():
+    inputs = {"x": normal(1, 4, 3, 4), "w": normal(4, 3, 3, 2)}
+    line = "y = ConvTranspose<group=2, strides=[2,3], dilations=[1,2], pads=[1,0,0,1]>(x, w)"
+    module = on_tvm([line], 18, inputs)
+    inputs["w"][0, 1, 1, 1] = INF
+    y = module.run(inputs)["y"]
+    assert np.isinf(y).any() and not np.isnan(y).any()
+    assert_same({"y": y}, expected(model_of([line], 18, inputs), inputs))
 
 
 def test_attention_over_shared_heads_and_a_padded_cache():

@@ -1,8 +1,9 @@
 """Relax operators that TVM's legalization leaves or gets wrong, as TIR calls for a CPU."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import relax, te, tirx, topi
@@ -10,10 +11,11 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from collage.graph import sizes
-from collage.graph.graph import dtype_of, op_name, shape_of
+from collage.graph.graph import dtype_of, in_tir, op_name, shape_of
 from collage.targets import legalize
 
 _SHORT_PRODUCT = 8192  # terms; a longer one is added up in doubles
+_USUAL_LAYOUTS = ("NC", "IO", "NC")
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "update": lambda old, new: new,
     "add": lambda old, new: tirx.any(old, new) if str(old.ty) == "bool" else old + new,
@@ -40,6 +42,8 @@ class _Dispatcher(relax.PyExprMutator):
         if name == "relax.matmul" and dtype_of(call) == "float32" and _is_long(call):
             wide = self.builder_.emit(relax.op.matmul(*call.args, out_dtype="float64"))
             return relax.op.astype(wide, "float32")
+        if name.endswith("d_transpose") and _has_usual_layouts(call):
+            return emit(functools.partial(_transposed, call), *call.args, primfunc_name_hint="conv")
         return call
 
 
@@ -50,6 +54,48 @@ def apply(module: Any) -> Any:
 
 def _is_long(product: Any) -> bool:
     return bool(sizes.bounds(shape_of(product.args[0])[-1])[1] > _SHORT_PRODUCT)
+
+
+def _has_usual_layouts(convolution: Any) -> bool:
+    attrs = convolution.attrs
+    return (attrs.data_layout[:2], attrs.kernel_layout[:2], attrs.out_layout[:2]) == _USUAL_LAYOUTS
+
+
+def _transposed(call: Any, data: Any, weight: Any) -> Any:
+    """A convolution with gaps between the pixels. TVM's multiplies the gaps as zeros, and so gives
+    NaN for an infinite weight."""
+    attrs, (channels, filters, *window) = call.attrs, map(int, weight.shape)
+    shape, depth, dtype = in_tir(shape_of(call)), channels // int(attrs.groups), dtype_of(call)
+    strides, dilations = ([int(n) for n in each] for each in (attrs.strides, attrs.dilation))
+    reaches = [(taps - 1) * dilation for taps, dilation in zip(window, dilations, strict=True)]
+    sizes = [out + reach for out, reach in zip(shape[2:], reaches, strict=True)]
+
+    def source(place: Sequence[Any]) -> tuple[list[Any], Any]:
+        """The pixel that is at a place, and whether there is one."""
+        pixels, tests = [], []
+        for axis, (at, stride) in enumerate(zip(place, strides, strict=True)):
+            at += attrs.padding[axis] - reaches[axis]
+            pixels.append(at // stride)
+            tests += [at >= 0, at % stride < 1, at // stride < data.shape[2 + axis]]
+        return pixels, tirx.all(*tests)
+
+    def spaced(*place: Any) -> Any:
+        pixels, is_pixel = source(place[2:])
+        return tirx.if_then_else(is_pixel, data(*place[:2], *pixels), tirx.const(0, data.dtype))
+
+    spread = te.compute([*data.shape[:2], *sizes], spaced, "spread")
+    real = te.compute(sizes, lambda *place: source(place)[1].astype("int32"), "real")
+
+    def element(*place: Any) -> Any:
+        ranges = [te.reduce_axis((0, n), f"k{at}") for at, n in enumerate((depth, *window))]
+        own = zip(place[2:], reaches, ranges[1:], dilations, strict=True)
+        spot = [at + reach - tap * dilation for at, reach, tap, dilation in own]
+        channel = place[1] // filters * depth + ranges[0]
+        factor = weight(channel, place[1] % filters, *ranges[1:]).astype(dtype)
+        factor = tirx.Select(real(*spot) > 0, factor, tirx.const(0, dtype))
+        return te.sum(spread(place[0], channel, *spot).astype(dtype) * factor, axis=ranges)
+
+    return te.compute(shape, element, "transposed")
 
 
 def _scatter(data: Any, indices: Any, updates: Any, axis: int | None, reduction: str) -> Any:
