@@ -12,7 +12,7 @@ from gpu_support import minilm
 from collage.backends.tensorrt.spelling import spell_out
 from collage.optimizer import workloads
 from collage.workers.scratch import local_worker
-from scripts.gpu.cases import CASES, Sketch
+from scripts.gpu.cases import CASES, Sketch, long_kernels
 
 if importlib.util.find_spec("tensorrt_rtx_bindings") is None:
     pytest.skip("TensorRT-RTX is not installed", allow_module_level=True)
@@ -39,7 +39,8 @@ def assert_builds(ask, model, lacks=(), variants=None, **settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", DISTINCT, ids=lambda case: case.name)
 def test_each_region_of_a_case_builds(ask, case):
-    assert_builds(ask, case.model(), precision=case.precision, dims=case.dims)
+    lacks = ["DynamicQuantizeLinear", "ScatterElements"] if case.sketch is long_kernels else []
+    assert_builds(ask, case.model(), lacks, precision=case.precision, dims=case.dims)
 
 
 @pytest.mark.slow

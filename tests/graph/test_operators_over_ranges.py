@@ -148,3 +148,9 @@ def test_recurrent_layers_with_lengths_and_unusual_forms():
     module = without_engine(model, calls, "tvm-tiled,tvm", dims={"n": "1..7"})
     with pytest.raises(collage.InputError):
         module.run(calls[0] | {"lengths": np.int32([1, 5, 1])})
+    calls[0]["x"][1, 0, 2] = np.nan  # ONNX Runtime loses it where there is a bias
+    results = module.run(calls[0])
+    for name in "ad":
+        forwards = np.isnan(results[name][:, 0])
+        assert forwards[1:, 0].all() and not forwards[0].any() and not forwards[:, 1:].any()
+    assert module.stats["fallback_calls"] == 0

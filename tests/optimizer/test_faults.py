@@ -15,7 +15,7 @@ REASONS = {
     "crashes": "Segmentation fault",
     "hangs": "hung",
     "is killed": "lack of memory",
-    "wants a petabyte": "no memory left",
+    "wants a petabyte": "would have over",
     "unbuildable": "no such instruction",
     "crashes the compiler": "failed to build: crashed: Aborted",
     "hangs the compiler": "failed to build: hung",

@@ -89,7 +89,7 @@ def test_each_size_of_each_branch_has_its_own_placement_and_verdict(tab, opened,
             else:
                 assert first == f"For {when} at n={n}: not raced against an engine."
                 assert f"a call with {when} at n={n}" in figures
-            shown.add(tab.inner_text("#legend button").split()[0])
+            shown.add(group["backend"])
             assert tab.inner_text("#legend button").startswith(group["backend"])
         assert shown == set(BY_SIZE)
 

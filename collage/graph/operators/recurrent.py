@@ -188,4 +188,6 @@ def _work(site: Site, results: Size) -> Size:
     return 2 * math.prod(site.shape()[:2]) * sum(math.prod(site.shape(at)) for at in (1, 2))
 
 
-OPERATORS = [Operator("GRU LSTM RNN", Trait.RECURRENT, work=_work, spelling=_as_scan)]
+OPERATORS = [
+    Operator("GRU LSTM RNN", Trait.RECURRENT | Trait.ERRATIC, work=_work, spelling=_as_scan)
+]

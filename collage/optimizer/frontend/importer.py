@@ -61,10 +61,11 @@ def import_model(model: Model, indices: Indices) -> Graph:
         opaque, work = None, work_of(source, model)
         if all(symbol.given for symbol in sizes.symbols_in([work])):
             graph.work += work
+        bindings: list[Any] = []
+        assumed: list[Any] = []
         try:
             bindings, assumed = importer.convert(source, outputs)
         except _Opaque as reason:
-            bindings, assumed = [], []
             opaque = str(reason)
         except Exception as error:
             doubt = "it needs to know " * isinstance(error, sizes.Undecided)
