@@ -61,8 +61,8 @@ def import_model(model: Model, indices: Indices) -> Graph:
         opaque, work = None, work_of(source, model)
         if all(symbol.given for symbol in sizes.symbols_in([work])):
             graph.work += work
-        bindings: list[Any] = []
-        assumed: list[Any] = []
+        bindings: list[tuple[Var, Expr]] = []
+        assumed: list[sizes.Size] = []
         try:
             bindings, assumed = importer.convert(source, outputs)
         except _Opaque as reason:
