@@ -41,8 +41,9 @@ def test_no_conformance_operator_launches_more_or_walks_a_tensor_as_it_grows(let
     assert len(seen) >= 55
     (listed,) = re.findall(r"more launches as they grow: (.*)", REFERENCE.read_text())
     exceptions = set(re.findall(rf"`([{letters}]\w+)`", listed))
-    assert {name for name, (small, large) in seen.items() if large[0] > small[0]} == exceptions
-    assert {name: large for name, (_, large) in seen.items() if large[1] > LONGEST_WALK} == {}
+    growing = {name: both for name, both in seen.items() if both[1][0] > both[0][0]}
+    walked = {name: large for name, (_, large) in seen.items() if large[1] > LONGEST_WALK}
+    assert growing.keys() == exceptions and not walked, (growing, walked)
 
 
 def computed_indices(s, *shape):

@@ -99,7 +99,8 @@ def test_a_stream_a_branch_and_a_range_give_just_what_they_do_in_python(tmp_path
             talk.follow(module.run(call))
         with pytest.raises(ValueError, match=r"4: Input 'input_ids' has seq=21, but .* 1\.\.20"):
             theirs(talk.step(21))
-    np.testing.assert_equal(library.stream(True)(step | ours.state), ours.run(step))
+    resumed = library.stream(True)  # its results last as long as it does
+    np.testing.assert_equal(resumed(step | ours.state), ours.run(step))
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ sys.exit(cli.main())
 """
     onnx.save(MODEL, tmp_path / "m.onnx")
     flags = ["--backends", "tvm", "--dim", "n=1..64", "--threads", "1", "--report", "r.json"]
-    command = [sys.executable, "-c", script, "optimize", "m.onnx", *flags]
+    command = [sys.executable, "-c", script, "optimize", "m.onnx", "--search", "two-level", *flags]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, start_new_session=True)
     assert done.returncode == 0, done.stderr
     report = json.loads((tmp_path / "r.json").read_text())
