@@ -11,7 +11,7 @@ from places import ROOT
 import collage
 
 PACKAGE = Path(collage.__file__).parent
-REFERENCE = ROOT / "docs" / "backend-reference.md"
+REFERENCE = ROOT / "docs" / "backend-imports.md"
 INTERFACE = {"api", "dsl", "registry"}
 
 
