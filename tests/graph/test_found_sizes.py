@@ -28,8 +28,11 @@ def test_nonzero_unique_and_top_k():
         return given | {"keep": RNG.random(width) < 0.5 * scale, "count": np.array([count])}
 
     calls = [call(90, 3), call(1, 1), call(300, 300), call(200, 20, 0), call(300, 7)]
-    calls[-1]["x"][0, [5, 250]] = np.nan
     module = without_engine(model, calls, BOTH, dims={"w": "1..300"})
+    (row := calls[-1]["x"][0])[[5, 250]] = np.nan  # where ONNX Runtime ranks it depends on its age
+    results = module.run(calls[-1])
+    assert results["l"][0].tolist() == [5, 250, *np.argsort(-row, kind="stable")[:5]]
+    np.testing.assert_equal(results["k"][0], row[results["l"][0]])
     with pytest.raises(collage.InputError):
         module.run(call(4, 5))
 

@@ -127,11 +127,12 @@ def test_left_padded_rows_of_a_causal_attention():
 def test_indices_outside_a_table_give_zeros_in_blocks_and_an_error_in_a_rotation():
     body = f"""a = {MS}.GatherBlockQuantized<block_size=16, bits=8>(t, ids, scales)
         b = {MS}.RotaryEmbedding(x, places, cos, sin)"""
-    call = {"ids": np.int64([0, 5, -1, -6, 6, -7, 2**40]), "x": normal(1, 2, 8)}
+    call = {"ids": np.int64([0, 5, -1, -6, 1, 2, 3]), "x": normal(1, 2, 8)}
     call["places"] = np.int64([[0, 8]])
     tables = {"t": whole(256, 6, 16, dtype=np.uint8), "scales": normal(6, 1)}
     module = assert_opened(body, "a, b", call, **tables, **angles(9, 4))
-    assert module.run(call)["a"].any(1).tolist() == [True] * 4 + [False] * 3
+    rows = module.run(call | {"ids": np.int64([0, 5, -1, -6, 6, -7, 2**40])})["a"]
+    assert (rows[:4] == module.run(call)["a"][:4]).all() and rows[:4].any() and not rows[4:].any()
     for place in (-1, 9):
         with pytest.raises(collage.InputError, match="outside its table"):
             module.run(call | {"places": np.int64([[0, place]])})
