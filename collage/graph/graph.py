@@ -14,6 +14,7 @@ from collage.graph import layout, narrowing, observers, state
 from collage.graph.bounds import Intervals
 from collage.graph.intervals import Interval
 from collage.graph.model import Model
+from collage.graph.operators import Trait, has
 from collage.graph.relax import Expr, Var, expression
 from collage.graph.sizes import Size, Symbol, from_expression
 from collage.runtime.packing import Weight
@@ -209,9 +210,13 @@ class Graph:
 
     @cached_property
     def images(self) -> frozenset[str]:
-        """The values whose second axis is channels: those tied to a convolution or a pool."""
+        """The values whose second axis is channels: those tied to a window or to sampling."""
         ties, seeds = nx.Graph(), set()
         for node in self.nodes:
+            if has(node.source, Trait.SAMPLES):
+                ties.add_node(image := node.source.input[0])
+                seeds.add(image)
+                continue
             values = [v for v in (*node.inputs, *node.outputs) if v in self.variables]
             values = [value for value in values if len(self.specs[value].shape or ()) > 2]
             windowed = any(op.startswith(_WINDOWED) for op in node.ops)  # it may reshape a bias

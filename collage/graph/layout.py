@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from collage.graph.sizes import Size, quotient
+
 PLAIN = "plain"
 CHANNELS_LAST = "channels_last"
 
@@ -24,6 +26,25 @@ def strides(shape: Sequence[int], layout: str) -> tuple[int, ...]:
         steps[axis] = step
         step *= shape[axis]
     return tuple(steps)
+
+
+def reshaped(
+    shape: Sequence[int], steps: Sequence[int], new: Sequence[int]
+) -> tuple[int, ...] | None:
+    """The strides that give the same elements a new shape, or None if they would have to move."""
+    runs: list[tuple[Size, int]] = []  # of evenly spaced elements, innermost last
+    for size, stride in zip(shape, steps, strict=True):
+        if size != 1:
+            outer = runs.pop()[0] if runs and runs[-1][1] == size * stride else 1
+            runs.append((outer * size, stride))
+    found = []
+    for size in reversed(new):
+        count, stride = runs.pop() if size != 1 and runs else (1, 1)
+        if (rest := quotient(count, size)) is None:
+            return None
+        runs += [(rest, stride * size)] if rest != 1 else []
+        found.append(stride)
+    return tuple(reversed(found))
 
 
 def differ(shape: Sequence[int]) -> bool:

@@ -187,6 +187,18 @@ def test_over_a_range_of_sizes():
         np.testing.assert_allclose(got["z"], want["z"], rtol=1e-6)
 
 
+def test_an_operator_on_16_bit_integers_has_its_weights_dequantized_once():
+    text = """g (float[1,8,6,6] x) => (y) {
+        q = QuantizeLinear(x, s, zero)  d = DequantizeLinear(q, s, zero)
+        k = DequantizeLinear(w, s)  b = DequantizeLinear(bias, s)  y = Conv(d, k, b) }"""
+    weights = {"w": (40 * normal(8, 8, 3, 3)).astype(np.int8), "bias": np.arange(8, dtype=np.int32)}
+    model = parse(text, 21, s=np.float32(2**-10), zero=np.int16(3), **weights)
+    call = {"x": normal(1, 8, 6, 6)}
+    module = collage.optimize(model, backends="tvm-tiled", pin={"y": "tvm-tiled"})
+    assert placed(module).keys() == {"q", "d", "y"}
+    assert_same(module.run(call), expected(model, call))
+
+
 class Misscaled(collage.Backend):
     """Takes a quantizer and its dequantizer together, and rounds with a scale that may be wrong."""
 

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from alone import without_engine
 from models import assert_same, expected, failures, normal, parse
 
 import collage
@@ -201,3 +202,19 @@ def test_a_size_that_no_formula_gives_is_left_to_be_found_at_run_time():
         True,
         False,
     ]
+
+
+def test_pixels_become_tokens_and_pixels_again_with_no_copy():
+    text = """g (float[n,8,h,6] x) => (y) {
+        a = Conv(x, w)  line = Reshape(a, flat)  tokens = Transpose<perm=[0,2,1]>(line)
+        mixed = MatMul(tokens, v)  back = Transpose<perm=[0,2,1]>(mixed)  b = Reshape(back, square)
+        y = Conv(b, w) }"""
+    shapes = {"flat": np.int64([0, 8, -1]), "square": np.int64([0, 8, -1, 6])}
+    model = parse(text, w=normal(8, 8, 1, 1), v=normal(8, 8), **shapes)
+    calls = [{"x": normal(n, 8, h, 6)} for n, h in ((2, 5), (1, 1), (3, 8))]
+    module = without_engine(model, calls, "tvm-tiled", dims={"n": "1..3", "h": "1..8"})
+    groups = module.report["groups"]
+    for pattern in ("reshape_transpose", "transpose_reshape"):
+        (group,) = (group for group in groups if group["pattern"] == pattern)
+        assert any("channels_last" in each["layouts"] for each in (group, *group["alternatives"]))
+        assert bool(group["calls"]) == ("channels_last" not in group["layouts"])

@@ -1,12 +1,10 @@
 """Untuned TVM: any node that TVM can import, fused by TVM's own rule."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import tvm
 from tvm import relax, s_tir, tirx
 
@@ -33,8 +31,6 @@ from collage.graph.model import calls_out
 from collage.runtime.ffi import tvm_ffi
 from collage.targets import NAMES, legalize
 from collage.targets.base import Target
-
-_LARGEST_VIEW_TEST = 1 << 24  # elements
 
 
 class Kind(IntEnum):
@@ -107,11 +103,10 @@ class Untuned(Backend):
         for kind in self._node_kinds(group):
             if isinstance(kind, str) and isinstance(self._node_kinds(group, target)[0], str):
                 raise Refusal(kind)  # such a node never fuses, so it is the whole group
-        for form in (layout.PLAIN, layout.CHANNELS_LAST):
-            values = (*group.inputs, *group.outputs)
-            layouts = {name: group.graph.layout(name, form) for name in values}
-            yield Variant(layouts=layouts)
+        yield _in_layout(group, layout.PLAIN)
+        yield (last := _in_layout(group, layout.CHANNELS_LAST))
         if narrow:  # channels-last, as the libraries have their 16-bit images
+            layouts = dict(last.layouts)
             forms = precision.edge_forms(group, layouts, narrow)
             if edges.can_round_products(group, narrow):
                 yield Variant(narrowest, forms, _Narrow(narrow))
@@ -131,7 +126,7 @@ class Untuned(Backend):
         return TirKernel(arguments, lambda: target.schedule(fuse(group, variant, target)))
 
     def _fuses(self, group: Group) -> bool:
-        if len(group.nodes) == 1:
+        if len(group.nodes) == 1 or _moves_nothing(group, _in_layout(group, layout.CHANNELS_LAST)):
             return True
         kinds = [Kind.OPAQUE if isinstance(k, str) else k for k in self._node_kinds(group)]
         if kinds[0] == Kind.ANCHOR:
@@ -210,6 +205,11 @@ def _legalize(group: Group, variant: Variant, dispatch: Callable[[Any], Any] | N
     return relax.transform.LegalizeOps()(dispatch(module) if dispatch else module)
 
 
+def _in_layout(group: Group, form: str) -> Variant:
+    values = (*group.inputs, *group.outputs)
+    return Variant(layouts={name: group.graph.layout(name, form) for name in values})
+
+
 def _rounds_to(variant: Variant) -> str | None:
     return variant.settings.dtype if isinstance(variant.settings, _Narrow) else None
 
@@ -247,14 +247,14 @@ def _moves_nothing(group: Group, variant: Variant) -> bool:
     shape = group.graph.specs[source].dims
     if others or (operators == {"relax.reshape"} and before == after == layout.PLAIN):
         return not others
-    if group.symbols or math.prod(shape) > _LARGEST_VIEW_TEST:
-        return False
-    order = np.arange(math.prod(shape), dtype=np.int32)
-    places = order.reshape(layout.physical(shape, before))
-    places = places.transpose(np.argsort(layout.axes(before, len(shape))))
+    steps = layout.strides(shape, before)
     for variable, value in group.bindings.items():
-        reshapes = op_name(value) == "relax.reshape"
-        places = (
-            places.reshape(shape_of(variable)) if reshapes else places.transpose(permutation(value))
-        )
-    return bool(np.array_equal(places.transpose(layout.axes(after, places.ndim)).ravel(), order))
+        if op_name(value) == "relax.permute_dims":
+            steps = tuple(steps[axis] for axis in permutation(value))
+        elif (found := layout.reshaped(shape, steps, shape_of(variable))) is None:
+            return False
+        else:
+            steps = found
+        shape = shape_of(variable)
+    wanted = zip(shape, steps, layout.strides(shape, after), strict=True)
+    return all(size == 1 or step == own for size, step, own in wanted)

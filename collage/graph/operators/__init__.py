@@ -36,6 +36,7 @@ class Trait(enum.Flag):
     CONVOLUTION = enum.auto()  # of floats or of integers
     TRANSPOSED = enum.auto()  # a convolution that spreads each input over a window
     WINDOW = enum.auto()  # a convolution or a pool
+    SAMPLES = enum.auto()  # it reads an image at places that it is given
     RECURRENT = enum.auto()  # products, step after step
     NORMALIZES = enum.auto()
     REDUCES = enum.auto()

@@ -133,7 +133,7 @@ def _unchecked(site: Import) -> Expr:
 OPERATORS = [
     Operator(
         "GridSample com.microsoft.GridSample",
-        Trait.ERRATIC | Trait.ALL_DATA,
+        Trait.SAMPLES | Trait.ERRATIC | Trait.ALL_DATA,
         types=_sampled,
         requires=_same_batch,
         work=lambda site, results: 8 * results,
@@ -145,7 +145,7 @@ OPERATORS = [
     Operator("MaxRoiPool", relax=_unchecked),
     Operator(
         "RoiAlign",
-        Trait.ERRATIC,
+        Trait.SAMPLES | Trait.ERRATIC,
         unchecked_index=2,
         work=lambda site, results: 32 * results,
         relax=_unchecked,

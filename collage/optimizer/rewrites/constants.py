@@ -29,7 +29,8 @@ class Constants(Rule):
     def rewrite(self, r: Rewrite) -> None:
         node, model, outputs = r.node, r.model, [name for name in r.node.output if name]
         r.require(node.op_type == "If" or not any(subgraphs(node)), "a loop may never end")
-        r.require(node.op_type != "DequantizeLinear", "engines find a quantized operator by it")
+        is_kept = node.op_type == "DequantizeLinear" and not self._meets_16_bits(node)
+        r.require(not is_kept, "engines find a quantized operator by it")
         r.require(not is_random(node, model), "it draws random numbers")
         values = [value_of(node)] if node.op_type == "Constant" else self._computed(node, outputs)
         made = dict(zip(outputs, values, strict=True))
@@ -37,6 +38,14 @@ class Constants(Rule):
         r.require(all(stored), "a module cannot store such an output")
         model.constants |= made
         model.replace(node)
+
+    def _meets_16_bits(self, node: onnx.NodeProto) -> bool:
+        """Whether what reads it has an operand of 16-bit integers. Such work is done in floats."""
+        model = self.model
+        makers = (model.producer(n) for user in model.users(node.output[0]) for n in user.input)
+        terms = (n for m in makers if m and m.op_type == "DequantizeLinear" for n in m.input)
+        stored = (model.constants[name] for name in terms if name in model.constants)
+        return any(array.dtype in (np.int16, np.uint16) for array in stored)
 
     def _computed(self, node: onnx.NodeProto, outputs: list[str]) -> list[np.ndarray]:
         model = self.model

@@ -12,7 +12,7 @@ from collage.backends.tiled.codegen.frame import Frame, KernelWriter
 from collage.backends.tiled.codegen.writer import Pointer, Writer, div, shuffle, unravel
 from collage.graph import layout
 from collage.graph.graph import Var, op_name, permutation, shape_of
-from collage.graph.sizes import Size, quotient
+from collage.graph.sizes import quotient
 
 
 @dataclass(frozen=True)
@@ -46,21 +46,10 @@ class Strided:
         return k.pin(k[self.argument] + k.room(self.argument, self.rows) * offset)
 
     def reshape(self, shape: Sequence[int]) -> "Strided":
-        if self.repeats > 1:
+        strides = layout.reshaped(self.shape, self.strides, shape)
+        if self.repeats > 1 or strides is None:
             raise Refusal("a reshape next to it needs a copy")
-        runs: list[tuple[Size, int]] = []  # of evenly spaced elements, innermost last
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if size != 1:
-                outer = runs.pop()[0] if runs and runs[-1][1] == size * stride else 1
-                runs.append((outer * size, stride))
-        strides = []
-        for size in reversed(shape):
-            count, stride = runs.pop() if size != 1 else (1, 1)
-            if (rest := quotient(count, size)) is None:
-                raise Refusal("a reshape next to it needs a copy")
-            runs += [(rest, stride * size)] if rest != 1 else []
-            strides.append(stride)
-        return replace(self, shape=tuple(shape), strides=tuple(reversed(strides)))
+        return replace(self, shape=tuple(shape), strides=strides)
 
     def transpose(self, axes: Sequence[int]) -> "Strided":
         shape, strides = (tuple(values[a] for a in axes) for values in (self.shape, self.strides))
