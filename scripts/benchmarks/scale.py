@@ -6,6 +6,7 @@ python -m scripts.benchmarks.scale picture   # three small convolutions on 2048x
 python -m scripts.benchmarks.scale text      # attention over 8,192 tokens
 """
 
+import functools
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +33,8 @@ LARGE: dict[str, tuple[str, list[tuple[int, ...]]]] = {
         [(64, 64), (64, 64)],
     ),
 }
+
+weighed = functools.partial(shared.optimize, weighed=True)
 
 
 def write_model(folder: Path, blocks: int, width: int) -> Path:
@@ -73,7 +76,7 @@ def write_model(folder: Path, blocks: int, width: int) -> Path:
 def measure(blocks: int, width: int, flags: list[str]) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as name:
         model, module = write_model(Path(name), blocks, width), Path(name, "model.collage")
-        seconds, peak = shared.optimize(model, "-o", module, "--cache-dir", name, *flags)
+        seconds, peak = weighed(model, "-o", module, "--cache-dir", name, *flags)
         feed = {"x0": np.random.default_rng(1).standard_normal((4, width), np.float32)}
         (got,) = collage.load(module).run(feed).values()
         (want,) = onnxruntime.open_session(str(model), 0, optimize=False).run(None, feed)
@@ -85,7 +88,7 @@ def measure(blocks: int, width: int, flags: list[str]) -> tuple[float, float]:
 def large_values(text: str, shapes: Sequence[tuple[int, ...]], flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as name:
         onnx.save(shared.parsed(text, shapes), model := Path(name, "model.onnx"))
-        seconds, peak = shared.optimize(model, "-o", Path(name, "m"), "--cache-dir", name, *flags)
+        seconds, peak = weighed(model, "-o", Path(name, "m"), "--cache-dir", name, *flags)
     print(f"{seconds:.0f} s, peak {peak:.2f} GB")
 
 

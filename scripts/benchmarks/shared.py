@@ -1,6 +1,7 @@
 """How the benchmarks optimize, race and print. Run each with nothing else running."""
 
 import argparse
+import contextlib
 import functools
 import subprocess
 import sys
@@ -56,17 +57,22 @@ def built(model: Path, path: Path, **options: Any) -> Path:
     return path
 
 
-def optimize(*arguments: str | Path) -> tuple[float, float]:
-    """Seconds for the command, and the most gigabytes by which the machine's free memory fell."""
+def optimize(*arguments: str | Path, weighed: bool = False) -> tuple[float, float]:
+    """Seconds for the command, and the peak gigabytes of all its processes if it is `weighed`.
+
+    Pages that they share count once. Weighing takes some of a core.
+    """
     command = [sys.executable, "-m", "collage", "optimize", *map(str, arguments)]
-    start, least = time.perf_counter(), (free := psutil.virtual_memory().available)
-    with subprocess.Popen(command, stdout=sys.stderr) as process:
+    start, peak = time.perf_counter(), 0
+    with psutil.Popen(command, stdout=sys.stderr) as process:
         while process.poll() is None:
-            least = min(least, psutil.virtual_memory().available)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = (process, *process.children(recursive=True)) if weighed else ()
+                peak = max(peak, sum(each.memory_full_info().pss for each in family))
             time.sleep(0.1)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
-    return time.perf_counter() - start, (free - least) / 1e9
+    return time.perf_counter() - start, peak / 1e9
 
 
 def race(*calls: Callable[[], object], rounds: int = 9, seconds: float = 0.2) -> list[list[float]]:

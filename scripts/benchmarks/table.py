@@ -37,7 +37,6 @@ HEADINGS = (
     "Predicted / measured",
     "Memory / larger peer",
     "Optimizing, s",
-    "Optimizing, GB",
 )
 
 
@@ -71,7 +70,7 @@ def row(name: str, flags: list[str], rounds: int, folder: Path) -> list[Any]:
     model, sizes = model_file(name, folder)
     module = folder / f"{Path(name).stem}.collage"
     with tempfile.TemporaryDirectory() as cache:
-        cost = shared.optimize(model, "-o", module, "--cache-dir", cache, *sizes, *flags)
+        seconds, _ = shared.optimize(model, "-o", module, "--cache-dir", cache, *sizes, *flags)
     result, contents = benchmark(module, str(model), None, None, rounds), archive.read(module)
     report, ms = contents.report, result["latency_ms"]["p50"]
     memory = {
@@ -89,8 +88,7 @@ def row(name: str, flags: list[str], rounds: int, folder: Path) -> list[Any]:
         min(report["baselines"].values()) / report["search"]["winner_ms"],
         report["predicted_ms"] / ms,
         memory["collage"] / max(memory[peer] for peer in PEERS),
-        round(cost[0]),
-        cost[1],
+        round(seconds),
     ]
 
 
