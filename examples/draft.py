@@ -1,9 +1,10 @@
-"""Answer faster by drafting tokens from the prompt. The answer is that of generate.py.
+"""Answer faster by drafting tokens from the prompt. It decodes greedily, as generate.py does.
 
 python examples/draft.py smollm.collage smollm/tokenizer.json "Fix the spelling: ..."
 
 Where the last few tokens have been seen before, those that followed them are a guess at what comes
-next. One step checks the whole guess, and `rewind` takes back the part that was wrong.
+next. One step checks the whole guess, and `rewind` takes back the part that was wrong. A step of
+several tokens rounds otherwise than steps of one, so a 4-bit model may break a near tie otherwise.
 """
 
 import itertools
@@ -35,7 +36,7 @@ def greedy(module: collage.Module, prompt: list[int], count: int) -> Iterator[in
     reader, checker = module.stream(last=True), module.stream()  # a check reads every position
     tokens = [*prompt, int(reader.run(step(prompt, len(prompt)))["logits"][0, -1].argmax())]
     yield tokens[-1]
-    state, size = reader.state, 3
+    state, size = reader.state, 1
     while (left := len(prompt) + count - len(tokens)) > 0:
         guess = draft(tokens, min(size, left - 1))
         call = step([tokens[-1], *guess], len(tokens) + len(guess))

@@ -30,10 +30,10 @@ TEXT = (
     "follow them in."
 )
 QUESTIONS = {
-    "Repeating the prompt": f"Repeat this text exactly, with its spelling fixed:\n{TEXT}",
+    "Repeating the prompt": f'Correct the spelling mistakes and change nothing else:\n\n"{TEXT}"',
     "Not repeating it": "Why is the sky blue?",
 }
-TOKENS = 64
+TOKENS = 90  # a sentence of introduction, and the text
 WHISPER, START, END = "openai/whisper-tiny", [50258, 50259, 50359, 50363], 50257
 
 
@@ -96,7 +96,11 @@ def whisper(folder: Path) -> None:
     first["use_cache_branch"] = np.array([False])
     if not (calls := folder / "whisper-calls").exists():
         with collage.install(record=calls):
-            decoded(LOADERS["onnxruntime"](models[1], host.cores()), heard, first)
+            session = import_module("onnxruntime").InferenceSession(models[1])
+            names = [output.name for output in session.get_outputs()]
+            decoded(
+                lambda feed: dict(zip(names, session.run(None, feed), strict=True)), heard, first
+            )
     encoder, decoder = (
         collage.load(shared.built(model, folder / f"{model.stem}.collage", inputs=given))
         for model, given in zip(models, ({"input_features": sound}, calls), strict=True)
