@@ -19,6 +19,8 @@ from typing import Any
 import numpy as np
 
 import collage
+from collage.optimizer.rivals.contestants import LOADERS
+from collage.runtime import host
 from scripts.benchmarks import shared
 from scripts.benchmarks.shared import MINILM, texts
 
@@ -89,9 +91,13 @@ def silero() -> Jobs:
     return {"10 s of sound": lambda seed: model.audio_forward(sound(seed), 16_000).numpy()}
 
 
-def rapidocr() -> Jobs:
+def rapidocr(on_openvino: bool = False) -> Jobs:
     """It is recorded on small pictures, and then reads large ones."""
     reader, cv2 = import_module("rapidocr_onnxruntime").RapidOCR(), import_module("cv2")
+    for part in (reader.text_det.infer, reader.text_cls.infer, reader.text_rec.session):
+        if on_openvino:
+            run = LOADERS["openvino"](Path(part.session._model_path), host.cores())
+            part.session.run = lambda names, feed, run=run: list(run(feed).values())
 
     @functools.cache
     def page(seed: int, width: int, height: int) -> Any:
@@ -125,7 +131,9 @@ def study(client: Callable[[], Jobs]) -> Callable[[Path], None]:
     @functools.wraps(client)
     def run(folder: Path) -> None:
         prepare(client, folder := folder / client.__name__)
-        theirs = client()
+        rivals = {"without Collage": (theirs := client())}
+        if client is rapidocr:
+            rivals["on OpenVINO"] = rapidocr(on_openvino=True)
         with collage.install(folder) as installed:
             ours = client()
         for name, job in ours.items():
@@ -133,7 +141,8 @@ def study(client: Callable[[], Jobs]) -> Callable[[Path], None]:
             label = (
                 f"{client.__name__}, {name}, off by {np.abs(np.subtract(own(), its())).max():.0e}"
             )
-            shared.compare(label, own, {"without Collage": its}, rounds=5)
+            others = {how: functools.partial(jobs[name], UNSEEN) for how, jobs in rivals.items()}
+            shared.compare(label, own, others, rounds=5)
         print(installed.stats)
 
     return run
