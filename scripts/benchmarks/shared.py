@@ -6,7 +6,7 @@ import functools
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -87,7 +87,10 @@ def speedup(theirs: Sequence[float], own: Sequence[float]) -> str:
 
 
 def compare(
-    label: str, ours: Callable[[], object], rivals: dict[str, Callable[[], object]], rounds: int = 9
+    label: str,
+    ours: Callable[[], object],
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int = 9,
 ) -> None:
     own, *others = race(ours, *rivals.values(), rounds=rounds)
     for name, its in zip(rivals, others, strict=True):

@@ -172,3 +172,11 @@ def test_a_float16_model_is_not_rounded_between_its_nodes():
     got = module.run({"x": x})["y"]
     assert got.dtype == np.float16
     np.testing.assert_allclose(got, np.log1p(np.exp(x.astype(float))), 2e-3)
+
+
+def test_a_deformed_window_with_no_offsets_reads_just_its_pixels():
+    inputs = {"x": normal(1, 1, 3, 5), "offsets": np.zeros((1, 2, 5, 7), np.float32)}
+    line = "y = DeformConv<pads=[1,1,1,1]>(x, w, offsets)"
+    module = on_tvm([line], 19, inputs, w=np.ones((1, 1, 1, 1), np.float32))
+    want = np.pad(inputs["x"], [(0, 0), (0, 0), (1, 1), (1, 1)])
+    np.testing.assert_array_equal(module.run(inputs)["y"], want)

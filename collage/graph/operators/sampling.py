@@ -101,6 +101,12 @@ def _deformed(r: Rewrite) -> list[str]:
     r.require(len(sizes) == 2 and r.dtype() == "float32", "it takes images of float32")
     groups, count = r.setting("offset_group", 1), math.prod(own.kernel)
     offsets = r.reshape(r.input(2), [batch * groups, count, 2, *outs])
+    image = r.reshape(r.input(0), [batch * groups, channels // groups, *sizes])
+    # A grid holds shares of a side. Only a power of two leaves a whole pixel's place unrounded.
+    sides = [1 << (n - 1).bit_length() if isinstance(n, int) else n for n in sizes]
+    if sides != sizes:
+        added = (side - size for side, size in zip(sides, sizes, strict=True))
+        image = r.op("Pad", image, r.constant([*[0] * 6, *added], "int64"))
     coordinates = []
     for axis in (1, 0):
         shifts = np.indices(own.kernel)[axis] * own.dilations[axis] - own.pads[axis] + 0.5
@@ -111,11 +117,10 @@ def _deformed(r: Rewrite) -> list[str]:
         moved = r.op("Gather", offsets, r.constant(axis, "int64"), axis=2)
         place = r.sum(starts, r.constant(shifts.reshape(count, 1, 1)), moved)
         place = r.op(
-            "Div", r.op("Mul", place, r.constant(2)), r.cast(r.sizes(sizes[axis]), "float32")
+            "Div", r.op("Mul", place, r.constant(2)), r.cast(r.sizes(sides[axis]), "float32")
         )
         place = r.op("Sub", place, r.constant(1))
         coordinates.append(r.reshape(place, [batch * groups, count * outs[0], outs[1], 1]))
-    image = r.reshape(r.input(0), [batch * groups, channels // groups, *sizes])
     seen = r.op("GridSample", image, r.op("Concat", *coordinates, axis=3))
     if r.input(4):
         seen = r.op(
