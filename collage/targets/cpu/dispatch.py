@@ -11,7 +11,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from collage.graph import sizes
-from collage.graph.graph import dtype_of, in_tir, op_name, shape_of
+from collage.graph.graph import dtype_of, op_name, shape_of
 from collage.targets import legalize
 
 _SHORT_PRODUCT = 8192  # terms; a longer one is added up in doubles
@@ -43,7 +43,8 @@ class _Dispatcher(relax.PyExprMutator):
             wide = self.builder_.emit(relax.op.matmul(*call.args, out_dtype="float64"))
             return relax.op.astype(wide, "float32")
         if name.endswith("d_transpose") and _has_usual_layouts(call):
-            return emit(functools.partial(_transposed, call), *call.args, primfunc_name_hint="conv")
+            compute = functools.partial(_transposed, call)
+            return emit(compute, *call.args, call.ty.shape, primfunc_name_hint="conv")
         return call
 
 
@@ -61,11 +62,11 @@ def _has_usual_layouts(convolution: Any) -> bool:
     return (attrs.data_layout[:2], attrs.kernel_layout[:2], attrs.out_layout[:2]) == _USUAL_LAYOUTS
 
 
-def _transposed(call: Any, data: Any, weight: Any) -> Any:
+def _transposed(call: Any, data: Any, weight: Any, result: Any) -> Any:
     """A convolution with gaps between the pixels. TVM's multiplies the gaps as zeros, and so gives
     NaN for an infinite weight."""
     attrs, (channels, filters, *window) = call.attrs, map(int, weight.shape)
-    shape, depth, dtype = in_tir(shape_of(call)), channels // int(attrs.groups), dtype_of(call)
+    shape, depth, dtype = list(result), channels // int(attrs.groups), dtype_of(call)
     strides, dilations = ([int(n) for n in each] for each in (attrs.strides, attrs.dilation))
     reaches = [(taps - 1) * dilation for taps, dilation in zip(window, dilations, strict=True)]
     sizes = [out + reach for out, reach in zip(shape[2:], reaches, strict=True)]
