@@ -5,7 +5,6 @@ Each gives a status and details, as those of `gpu_verify` do.
 
 import contextlib
 import ctypes
-import importlib.util
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from collage.runtime.cuda.memory import ON_DEVICE, TO_DEVICE, Memory, span
 from collage.runtime.spec import Arrays
 
 from .results import FAILED, OK, SKIPPED
-from .verify import Saved
+from .verify import Saved, Wrong, without_pytorch
 
 _ROUNDS, _THREADS = 8, 4
 _MEETING_SECONDS = 60.0  # for each thread to set up its stream
@@ -28,14 +27,10 @@ _DELAY_BYTES = 1 << 24  # clearing these keeps a stream busy, so that a missing 
 _WATCHED = ("cudaMalloc", "cudaMallocHost", "cudaMemcpyAsync", "cudaStreamSynchronize")
 
 
-class _Wrong(Exception):
-    pass
-
-
 def check(name: str, saved: Saved) -> tuple[str, str]:
     try:
         return CHECKS[name](collage.load(saved.path), saved)
-    except _Wrong as wrong:
+    except Wrong as wrong:
         return FAILED, str(wrong)
 
 
@@ -49,7 +44,7 @@ def _host_arrays(module: collage.Module, saved: Saved) -> tuple[str, str]:
         address = ctypes.c_void_p(source if direction == TO_DEVICE else target)
         if cudart().dll.cudaHostGetFlags(ctypes.byref(ctypes.c_uint()), address):
             cudart().dll.cudaGetLastError()
-            raise _Wrong("a copy uses host memory that is not pinned")
+            raise Wrong("a copy uses host memory that is not pinned")
     return OK, "every copy is from or to pinned memory, and a call waits once"
 
 
@@ -103,17 +98,15 @@ def _threads(module: collage.Module, saved: Saved) -> tuple[str, str]:
     with mock.patch.object(CudaContext, "serve", meet), ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(work, range(_THREADS)))
     if (count := len(set(streams.values()))) != _THREADS:
-        raise _Wrong(f"{_THREADS} callers at once ran on {count} streams")
+        raise Wrong(f"{_THREADS} callers at once ran on {count} streams")
     return OK, f"{_THREADS} callers ran at once, on a stream each"
 
 
 def _pytorch(module: collage.Module, saved: Saved) -> tuple[str, str]:
-    if importlib.util.find_spec("torch") is None:
-        return SKIPPED, "PyTorch is not installed"
+    if why := without_pytorch():
+        return SKIPPED, why
     import torch
 
-    if not torch.cuda.is_available():
-        return SKIPPED, "this PyTorch has no CUDA"
     for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
         pooled, given = [], []
         with torch.cuda.stream(stream):
@@ -149,13 +142,13 @@ def _watching() -> Iterator[dict[str, Any]]:
 def _expect(calls: dict[str, Any], **counts: int) -> None:
     for name, count in counts.items():
         if calls[name].call_count != count:
-            raise _Wrong(f"{calls[name].call_count} calls of {name}, where {count} are due")
+            raise Wrong(f"{calls[name].call_count} calls of {name}, where {count} are due")
 
 
 def _compare(results: list[Arrays], saved: Saved) -> None:
     for outputs, (_, expected) in zip(results, saved.samples, strict=True):
         if fault := compare(outputs, expected, Tolerance(saved.rtol)).fault:
-            raise _Wrong(fault)
+            raise Wrong(fault)
 
 
 def _uploaded(memory: Memory, arrays: Arrays) -> Arrays:

@@ -12,7 +12,7 @@ import json
 import subprocess
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +28,7 @@ from collage.runtime.format import archive
 from collage.workers import forked
 from collage.workers.scratch import local_worker, scratch
 
+from . import features as gpu_features
 from . import libraries as gpu_libraries
 from . import offline as gpu_offline
 from . import serving as gpu_serving
@@ -37,7 +38,7 @@ from .results import DECLINED, FAILED, OK, SKIPPED, Results
 from .verify import NarrowEdges
 
 STAGES = {"libraries": 1.0, "optimize": 5.0, "benchmark": 4.0}
-STAGES |= {"mixed": 2.0, "patterns": 5.0, "serving": 1.5, "ranges": 3.5}
+STAGES |= {"mixed": 2.0, "patterns": 4.0, "serving": 1.0, "ranges": 3.0, "features": 2.0}
 """Each one's minutes. The first 10 give the table, and the rest say where a fault lies."""
 _RUN_SECONDS = 180.0  # after which a small module has hung
 _UNLIMITED = 1e6  # seconds, for what only the stage's own limit should stop
@@ -155,6 +156,18 @@ class Check:
         if self._on_gpu and cases:
             self._optimize(self._small_model("1..8"))
 
+    def features(self) -> None:
+        """a stream, an error budget, tuning, a profile, a bad index, a session, torch.compile"""
+        if not self._on_gpu:
+            return self._results.add(SKIPPED, "features", "it needs a card")
+        due = filter(self._results.is_due, gpu_features.CHECKS)
+        jobs = {n: functools.partial(gpu_features.check, n, self._folder / n) for n in due}
+        for name, answer in _apart(jobs, len(jobs)):  # a process each, for its own faults
+            with self._results.unit(name):
+                status, details = (FAILED, str(answer)) if isinstance(answer, Exception) else answer
+                self._results.add(status, name, details)
+        return None
+
     def optimize(self) -> None:
         """`collage optimize` on each model, and the saved module's answers"""
         for model in self._models():
@@ -232,7 +245,7 @@ class Check:
             with self._results.unit(model.name):
                 if report := self._make(model):
                     status, details = self._ask(gpu_verify.check_nan, self._saved(model))
-                    self._results.add(status, model.name, f"{_groups(report)}; {details}")
+                    self._results.add(status, model.name, f"{gpu_verify.groups(report)}; {details}")
 
     def _models(self) -> list[Model]:
         settings, second = self._settings, "tensorrt" if self._has_tensorrt else "cublas"
@@ -260,7 +273,7 @@ class Check:
             question = (self._saved(model), model.source, model.dims, report["tolerance"]["rtol"])
             status, details = self._ask(gpu_verify.check_against, *question, timeout=_UNLIMITED)
             status = FAILED if status == DECLINED else status
-            self._results.add(status, model.name, f"{_groups(report)}; {details}")
+            self._results.add(status, model.name, f"{gpu_verify.groups(report)}; {details}")
 
     def _make(self, model: Model) -> dict[str, Any] | None:
         """Optimize a model as a user would, and give its report."""
@@ -288,7 +301,7 @@ class Check:
             self._left_out(f"{model.name}: {name}", why)
         device, precision = (report["environment"][key] for key in ("device", "precision"))
         row = {"Model": model.name, "Device": device, "Precision": precision, "Collage": own}
-        row |= dict.fromkeys(_RIVALS.values(), "left out") | {"Groups": _groups(report)}
+        row |= dict.fromkeys(_RIVALS.values(), "left out") | {"Groups": gpu_verify.groups(report)}
         for name, peer in result.get("peers", {}).items():
             figures = f"{peer['ms']:.3f} ms, error {peer['relative_error']:.1e}"
             details = "; ".join(filter(None, [figures, peer.get("settings")]))
@@ -341,8 +354,3 @@ def _build(case: _Buildable, gpu: cuda_api.Gpu, folder: Path) -> list[gpu_verify
 
 def _stem(model: Model) -> str:
     return Path(model.name.removeprefix("workload:")).stem
-
-
-def _groups(report: dict[str, Any]) -> str:
-    counts = Counter(group["backend"] for group in report["groups"])
-    return ", ".join(f"{count} {backend}" for backend, count in counts.items())

@@ -1,6 +1,8 @@
 """The check's jobs on the GPU. One that raises ends its worker, and with it any sticky error."""
 
+import importlib.util
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +25,10 @@ Samples = Sequence[tuple[Arrays, Arrays]]
 """Inputs, and the reference's outputs for them."""
 
 _FAULTS = ("planning ", "its backend failed on it", "crashed", "hung", "failed to")
+
+
+class Wrong(Exception):
+    """What a check has found."""
 
 
 @dataclass(frozen=True)
@@ -136,3 +142,17 @@ def faults(report: dict[str, Any]) -> list[tuple[str, str]]:
         if NO_PLAN not in row["reason"] and ("variant" in row or row["reason"].startswith(_FAULTS))
         if row["backend"] == UNTUNED or not row["reason"].endswith("given NaN")
     ]
+
+
+def groups(report: dict[str, Any]) -> str:
+    counts = Counter(group["backend"] for group in report["groups"])
+    return ", ".join(f"{count} {backend}" for backend, count in counts.items())
+
+
+def without_pytorch() -> str | None:
+    """Why PyTorch cannot use the GPU, if it cannot."""
+    if importlib.util.find_spec("torch") is None:
+        return "PyTorch is not installed"
+    import torch
+
+    return None if torch.cuda.is_available() else "this PyTorch has no CUDA"
