@@ -25,6 +25,7 @@ Samples = Sequence[tuple[Arrays, Arrays]]
 """Inputs, and the reference's outputs for them."""
 
 _FAULTS = ("planning ", "its backend failed on it", "crashed", "hung", "failed to")
+_GUARDED = ("given NaN", "given infinities")
 
 
 class Wrong(Exception):
@@ -134,13 +135,13 @@ def faults(report: dict[str, Any]) -> list[tuple[str, str]]:
     """The rejections in a report that are not a backend's refusal, each with what it rejected.
 
     A row with a variant was built and run, so only a size with no plan can excuse it, or a
-    library's loss of a NaN, which only keeps it off the plain path.
+    library's loss of a NaN or an infinity, which only keeps it off the plain path.
     """
     return [
         (f"{row['backend']} {row['pattern']} {row['nodes'][0]}", row["reason"])
         for row in report["rejected"]
         if NO_PLAN not in row["reason"] and ("variant" in row or row["reason"].startswith(_FAULTS))
-        if row["backend"] == UNTUNED or not row["reason"].endswith("given NaN")
+        if row["backend"] == UNTUNED or not row["reason"].endswith(_GUARDED)
     ]
 
 
