@@ -15,6 +15,7 @@ import numpy as np
 from collage.graph.sizes import MOST_ENUMERATED, Dim, Size, bounds
 
 _LARGEST_DIVISOR = 1024
+_WHOLE_IN_FLOAT32 = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,18 @@ class Curve:
     values: np.ndarray
 
 
-def scaled(size: Size, scale: float) -> Size | None:
-    """A size times a scale, rounded down as `Resize` does it."""
+def scaled(size: Size, scale: float, assume: Callable[[Size, Size], object]) -> Size | None:
+    """A size times a scale, rounded down as `Resize` does it.
+
+    A size that has no limit is given one, by `assume`.
+    """
     if scale == int(scale):
         return size * int(scale)
-    result: Size | None = apply(np.multiply, "float32", "int64", size, scale)
+    operand: Size | Curve | None = size
+    if isinstance(size, Dim) and bounds(size)[1] == math.inf:
+        if operand := _curve(size, limited=True):
+            assume(size, int(operand.values[-1]))
+    result: Size | None = apply(np.multiply, "float32", "int64", operand, scale)
     return result
 
 
@@ -50,13 +58,15 @@ def apply(function: Callable[..., Any], source: str, dtype: str, *operands: Any)
     return Curve(sizes.pop(), values) if "float" in dtype else _formula(sizes.pop(), values)
 
 
-def _curve(size: Dim) -> Curve | None:
+def _curve(size: Dim, limited: bool = False) -> Curve | None:
     """Over its simplest part, so that `8*n+1` is tried only at the values that it can have."""
     shift = size.terms.get((), 0)
     factor = math.gcd(*(count for factors, count in size.terms.items() if factors))
     part = Dim({factors: count // factor for factors, count in size.terms.items() if factors})
     low, high = bounds(part)
-    if high - low >= MOST_ENUMERATED:
+    if limited:
+        high = min(low + MOST_ENUMERATED - 1, (_WHOLE_IN_FLOAT32 - shift) // factor)
+    if not 0 <= high - low < MOST_ENUMERATED:
         return None
     return Curve(part, factor * np.arange(int(low), int(high) + 1) + shift)
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 MOST_ENUMERATED = 1 << 22
 """How many sizes may be tried one by one, to prove something of them all."""
+MOST_MINIMUMS = 4
+"""In a size whose bounds are worked out case by case. Each one triples that work."""
 
 _NUMBERS = itertools.count()
 _BY_VARIABLE: "weakref.WeakValueDictionary[str, Symbol]" = weakref.WeakValueDictionary()
@@ -325,6 +327,13 @@ def greatest(a: Size, b: Size) -> Size:
     return a + b - least(a, b)
 
 
+def minimums(size: Size) -> set[Least]:
+    """Those inside others too."""
+    inner = {f for factors in _terms(size) for f in factors if not isinstance(f, Symbol)}
+    nested = (minimums(part) for factor in inner for part in vars(factor).values())
+    return {factor for factor in inner if isinstance(factor, Least)}.union(*nested)
+
+
 def bounds(size: Size) -> tuple[float, float]:
     """No value of it is less than the first or more than the second."""
     return size.extremes if isinstance(size, Dim) else (float(size), float(size))
@@ -364,6 +373,8 @@ def _period(size: Dim) -> int:
 
 def _by_cases(size: Dim) -> Iterator[Ends]:
     """With the least of two as a factor, it is the less, or the more, of what each would give."""
+    if len(minimums(size)) > MOST_MINIMUMS:
+        return
     for factor in [f for factors in size.terms for f in factors if isinstance(f, Least)][:1]:
         part = _simplest({factors: n for factors, n in size.terms.items() if factor in factors})
         times = quotient(part, Dim({(factor,): 1})) or 0

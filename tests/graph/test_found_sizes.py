@@ -102,3 +102,36 @@ def test_a_size_that_a_kernel_cannot_take_goes_to_the_engine():
     with pytest.warns(UserWarning):
         assert_same(module.run(none := {"x": -np.ones(5, F)}), expected(model, none))
     assert module.stats["fallback_calls"] == 1
+
+
+def test_a_wave_of_any_length_is_sampled_down_and_up_again():
+    """As in a vocoder. Two found sizes that cannot be 1 must be the same, to be added."""
+    lines = [
+        "tframes = Range(zero, n, one)",
+        "tsteps = Cast<to=1>(tframes)",
+        "twave = Tile(tsteps, long)",
+        "tfew = Resize(twave, , down)",
+        "tagain = Resize(tfew, , up)",
+        "y = Add(twave, tagain)",
+        "tother = Range(zero, m, one)",
+        "tfloats = Cast<to=1>(tother)",
+        "tthrice = Tile(tfloats, three)",
+        "z = Add(tthrice, twave)",
+    ]
+    weights = {"zero": 0, "one": 1, "long": [600], "three": [3]}
+    model = side_by_side("int64 n, int64 m", lines, down=F([1 / 300]), up=F([300]), **weights)
+    calls = [{"n": np.array(n), "m": np.array(200 * n)} for n in (5, 1, 77)]
+    without_engine(model, calls, BOTH)
+
+
+def test_many_broadcasts_of_found_sizes_do_not_stall():
+    lines = ["t0 = Compress(x, keep)"]
+    for n in range(1, 9):
+        lines += [f"tk{n} = Greater(x, c{n})", f"tx{n} = Compress(x, tk{n})"]
+        lines += [f"{'t' * (n < 8) or 'y'}{n} = Add(t{n - 1}, tx{n})"]
+    limits = {f"c{n}": F(-9 - n) for n in range(1, 9)}
+    model = side_by_side("float[5] x, bool[5] keep", lines, **limits)
+    calls = [{"x": noise(5), "keep": np.arange(5) < count} for count in (5, 1)]
+    module = collage.optimize(model, inputs=calls[0], backends="tvm,onnxruntime")
+    for call in calls:
+        assert_same(module.run(call), expected(model, call))

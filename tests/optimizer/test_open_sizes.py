@@ -131,3 +131,13 @@ def test_bounds_hold_every_value_of_a_size():
             assert low <= np.min(want) <= np.max(want) <= high, size
             if isinstance(size, Dim):
                 assert size.stored().value({"a": every[0, -1], "b": every[1, -1]}) == want[-1]
+
+
+def test_a_buffer_that_is_cut_to_the_length_and_expanded_limits_it():
+    """BERT makes its token types so when it is given none, and then finds its positions."""
+    text = """g (float[1,length] x) => (float[1,length] y) {
+        size = Shape(x)  n = Shape<start=1>(x)  cut = Slice(buffer, zero, n, one)
+        types = Expand(cut, size)  s = Add(x, types)  places = Slice(buffer, zero, n, one)
+        t = Add(s, places)  u = Mul(t, x)  y = Add(u, s) }"""
+    ranges, report = listed(text, weights(buffer=(1, 40)) | ints(zero=[0], one=[1]))
+    assert ranges == {"length": (1, 40)} and not report["engine_only"]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,11 +16,14 @@ from collage.graph.operators import Limits, Operator, Requirement, Shape, Trait
 from collage.graph.relax import Expr, Import, cast, filled, op, tirx
 from collage.graph.site import Site
 from collage.graph.sizes import (
+    MOST_MINIMUMS,
+    Dim,
     Size,
     Undecided,
     bounds,
     greatest,
     least,
+    minimums,
     quotient,
     surely,
     symbols_in,
@@ -66,7 +70,8 @@ def broadcast_shape(site: Site, shapes: Sequence[Sequence[Size]]) -> Shape:
 def _common(site: Site, sizes: set[Size]) -> Size | None:
     """That of some sizes, of which each is either that or 1.
 
-    None where they are the inputs' own, since those are tied to each other instead.
+    None where they are the inputs' own, since those are tied to each other instead, and where its
+    formula would be too deep to reason about.
     """
     known = site.model.broadcasts
     parts = frozenset(part for size in sizes for part in known.get(size, [size]))
@@ -74,12 +79,23 @@ def _common(site: Site, sizes: set[Size]) -> Size | None:
         return fixed[0]
     if len(parts) < 2:
         return next(iter(parts), 1)
+    for size in parts:
+        if all(surely(1, other) and surely(other, size) for other in parts):
+            return size
     if all(symbol.given for symbol in symbols_in(parts)):
+        return None
+    if unstretched := [size for size in parts if surely(2, size) or _is_multiple(size)]:
+        return min(unstretched, key=lambda size: (len(str(size)), str(size)))
+    if len(parts) + sum(len(minimums(size)) for size in parts) > MOST_MINIMUMS:
         return None
     low, high = (functools.reduce(pick, sorted(parts, key=str)) for pick in (least, greatest))
     if (common := high * least(low, 1)) not in parts:
         known[common] = parts
     return common
+
+
+def _is_multiple(size: Size) -> bool:
+    return isinstance(size, Dim) and math.gcd(*size.terms.values()) > 1
 
 
 def stretched(site: Import, index: int) -> Expr:

@@ -151,6 +151,8 @@ def _resize(site: Import) -> Expr:
         axes = [axis for axis in axes if not axis.stays]
     if any(axis.varies for axis in axes):
         _check_for_every_size(site, axes, mode)
+        if not site.numbers(3):
+            _resized(site)  # for what its formulas assume
     for axis in axes:
         places = axis.places(mode)
         if not axis.varies and np.array_equal(places, np.arange(int(axis.size))):
@@ -272,7 +274,9 @@ def _resized(site: Site) -> Shape:
     axes = site.setting("axes", range(len(shape)))
     if not (sizes := site.numbers(3)):
         scales = site.numbers(max(min(len(site.node.input) - 1, 2), 1), "scales")
-        sizes = [scaled(shape[i], scale) for i, scale in zip(axes, scales, strict=True)]
+        sizes = [
+            scaled(shape[i], scale, site.assume) for i, scale in zip(axes, scales, strict=True)
+        ]
     for axis, size in zip(axes, sizes, strict=True):
         shape[axis] = size
     return shape
