@@ -3,13 +3,14 @@
 As in ONNX Runtime, each block of a row has a scale of its own. A word holds eight of a column's
 weights. A mask takes the even four, and a shift and a mask the odd four, so the left operand is
 stored in that order. The weights are the unsigned side of the dot product, and small enough that
-no sum of 16 bits can saturate.
+32 of their products fit in a sum of 16 bits.
 """
 
 import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from tvm import tirx
 
@@ -21,7 +22,7 @@ from collage.backends.tiled.codegen.functions import ROUNDER, like, maximum
 from collage.backends.tiled.codegen.product import Product, TileWork
 from collage.backends.tiled.codegen.reductions import folded
 from collage.backends.tiled.codegen.tile import LINE, Tile, panels
-from collage.backends.tiled.codegen.writer import Pointer, ceil_div, shuffle
+from collage.backends.tiled.codegen.writer import Pointer, Register, ceil_div, index, shuffle
 from collage.backends.tiled.formats import table
 from collage.backends.tiled.formats.fitting.blocks import Blocks
 from collage.backends.tiled.formats.fitting.weights import TINY
@@ -31,6 +32,7 @@ from collage.runtime.packing import Weight
 from collage.targets.cpu.target import CpuTarget
 
 _VECTORS, _LARGEST_BLOCK, _UNROLLED = 2, 256, 4
+_ROWS_BY_HALVES = 4  # their wider sums are used once in a block, and can wait in memory
 _AHEAD = 768  # words
 _ROUNDER_BITS = 0x4B400000
 
@@ -47,7 +49,8 @@ def variants(
         return
     words = weights.packed.words()
     words = words.reshape(1, columns, count * words.shape[2]).transpose(0, 2, 1)
-    height = int(min((cpu.registers - 8) // (2 * _VECTORS), bounds(rows)[1]))
+    tallest = _ROWS_BY_HALVES if microkernel.by_halves else (cpu.registers - 8) // (2 * _VECTORS)
+    height = int(min(tallest, bounds(rows)[1]))
     tile = Tile(height, min(_VECTORS, ceil_div(columns, cpu.lanes)), cpu.lanes)
 
     def in_panels(each: Weight) -> Weight:
@@ -78,6 +81,11 @@ class _Kernel:
     """In panels."""
     epilogue: Epilogue
 
+    @property
+    def _run(self) -> int:
+        """The words of a column that are multiplied in one go."""
+        return min(self.size * self.weights.bits // 32, _UNROLLED)
+
     def write(self, k: KernelWriter) -> None:
         shift = self.weights.shift
 
@@ -85,7 +93,9 @@ class _Kernel:
             value = vector + (k[shift] + column).load(lanes_of(vector)) if shift else vector
             self.epilogue.store(k, row, column, value)
 
-        accumulate = functools.partial(self._accumulate, k, *self._left(k))
+        # LLVM would unroll a loop whose count it knows, take the sums one by one, and spill.
+        run = k.let(k.register(index(self._run)).get()) if self.microkernel.by_halves else self._run
+        accumulate = functools.partial(self._accumulate, k, run, *self._left(k))
         self.product.write(k, k[self.weights.packed], accumulate, finish)
 
     def _left(self, k: KernelWriter) -> tuple[Pointer, Pointer, Pointer]:
@@ -114,13 +124,19 @@ class _Kernel:
         return steps, scales, sums
 
     def _accumulate(
-        self, k: KernelWriter, left: Pointer, scales: Pointer, sums: Pointer, work: TileWork
+        self,
+        k: KernelWriter,
+        run: Expr,
+        left: Pointer,
+        scales: Pointer,
+        sums: Pointer,
+        work: TileWork,
     ) -> None:
         weights, tile, count = self.weights, self.product.tile, self.depth // self.size
         rows, vectors, lanes = range(work.sums.rows), range(work.sums.vectors), tile.lanes
         in_a_word = 32 // weights.bits
         steps, first = self.size // in_a_word, k.let(work.row * count)
-        unrolled = min(steps, _UNROLLED)
+        unrolled = self._run
         with k.loop(count) as block:
             place = k.let(work.column * count + block * tile.columns)
             own_scales, own_sums = (k.pin(each + (first + block)) for each in (scales, sums))
@@ -137,20 +153,7 @@ class _Kernel:
                 values = k.pin(left + (work.row * self.depth + number * in_a_word))
                 for line in range(0, unrolled * tile.columns, LINE):
                     k.prefetch(words + (_AHEAD + line))
-                for step in range(unrolled):
-                    loaded = (
-                        (words + (step * tile.columns + v * lanes)).raw(lanes) for v in vectors
-                    )
-                    halves = [self._unpacked(k, k.let(word)) for word in loaded]
-                    for row in rows:
-                        at = values + (row * self.depth + step * in_a_word)
-                        runs = (
-                            splat(bits_as("int32", (at + n).raw(4)), lanes)
-                            for n in range(0, in_a_word, 4)
-                        )
-                        signed = [bits_as("int8", k.let(run)) for run in runs]
-                        for part, own in zip(parts[row], halves, strict=True):
-                            part.set(self._dot(part.get(), own, signed))
+                self._multiply(k, parts, words, values, run)
 
             def scaled(row: int, vector: int, total: Expr) -> Expr:
                 value, at = cast("float32", parts[row][vector].get()), place + vector * lanes
@@ -164,14 +167,41 @@ class _Kernel:
 
             work.sums.update(scaled)
 
-    def _unpacked(self, k: KernelWriter, word: Expr) -> list[Expr]:
-        if self.weights.bits == 8:
-            return [word]
-        mask = vector_of(0x0F0F0F0F, "int32", lanes_of(word))
-        return [k.let(word & mask), k.let((word >> 4) & mask)]
+    def _multiply(
+        self,
+        k: KernelWriter,
+        parts: list[list[Register]],
+        words: Pointer,
+        values: Pointer,
+        steps: Expr,
+    ) -> None:
+        """Add that many words of each column, by each row's values, to the `parts`."""
+        tile, runs = self.product.tile, 8 // self.weights.bits
+        if not self.microkernel.by_halves:
+            sums, dot = parts, self.microkernel.dot
+        else:
+            halves, widen = self.microkernel.by_halves
+            zero = vector_of(0, "int16", 2 * tile.lanes)
+            sums = [[k.register(zero) for _ in row] for row in parts]
 
-    def _dot(self, sums: Expr, weights: list[Expr], values: list[Expr]) -> Expr:
-        pairs = list(zip(weights, values, strict=True))
-        if self.microkernel.words == len(pairs):
-            return self.microkernel.dot(sums, *(operand for pair in pairs for operand in pair))
-        return functools.reduce(lambda total, pair: self.microkernel.dot(total, *pair), pairs, sums)
+            def dot(total: Expr, *operands: Expr) -> Expr:
+                return total + halves(*operands)
+
+        with k.loop(steps) as step:
+            places = (step * tile.columns + v * tile.lanes for v in range(len(parts[0])))
+            loaded = [k.let((words + place).raw(tile.lanes)) for place in places]
+            for run in range(runs):
+                weights = [self._unpacked(k, word, run) for word in loaded]
+                for row, own in enumerate(sums):
+                    at = values + (row * self.depth + 4 * (step * runs + run))
+                    signed = bits_as("int8", k.let(splat(bits_as("int32", at.raw(4)), tile.lanes)))
+                    for total, weight in zip(own, weights, strict=True):
+                        total.set(dot(total.get(), weight, signed))
+        if sums is not parts:
+            for part, short in zip(chain(*parts), chain(*sums), strict=True):
+                part.set(widen(part.get(), short.get()))
+
+    def _unpacked(self, k: KernelWriter, word: Expr, run: int) -> Expr:
+        if self.weights.bits == 8:
+            return word
+        return k.let((word >> 4 if run else word) & vector_of(0x0F0F0F0F, "int32", lanes_of(word)))

@@ -3,9 +3,13 @@
 Each takes the sums, a run of the left operand as one 32-bit word in every lane, and the weights.
 """
 
+from collections.abc import Callable
+
 from tvm import tirx
 
 from collage.backends.shared.numbers import Expr, bits_as, cast, lanes_of, vector_of
+
+Step = Callable[[Expr, Expr], Expr]
 
 VDPBF16PS = """
 declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
@@ -40,14 +44,20 @@ def pmaddwd(intrinsic: str, sums: Expr, left: Expr, right: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(str(sums.ty.dtype), intrinsic, *operands) + sums
 
 
-def pmaddubsw(intrinsic: str, widen: str, sums: Expr, *operands: Expr) -> Expr:
+def pmaddubsw(intrinsic: str, unsigned: Expr, signed: Expr) -> Expr:
+    """Products of bytes, added up in pairs, in 16 bits. Large ones saturate."""
+    unsigned = bits_as("int8", unsigned)
+    return tirx.call_llvm_pure_intrin(f"int16x{lanes_of(signed) // 2}", intrinsic, unsigned, signed)
+
+
+def widened(intrinsic: str, sums: Expr, halves: Expr) -> Expr:
+    return pmaddwd(intrinsic, sums, halves, vector_of(1, "int16", lanes_of(halves)))
+
+
+def by_halves(halves: Step, widen: Step, sums: Expr, *operands: Expr) -> Expr:
     """Bytes with no VNNI, a word or several. Only weights within `Limits` do not saturate."""
-    lanes = lanes_of(sums)
-    halves = [
-        tirx.call_llvm_pure_intrin(f"int16x{2 * lanes}", intrinsic, bits_as("int8", left), right)
-        for left, right in zip(operands[::2], operands[1::2], strict=True)
-    ]
-    return pmaddwd(widen, sums, sum(halves[1:], halves[0]), vector_of(1, "int16", 2 * lanes))
+    first, *rest = map(halves, operands[::2], operands[1::2])
+    return widen(sums, sum(rest, first))
 
 
 def accumulating(intrinsic: str, dtype: str, sums: Expr, left: Expr, right: Expr) -> Expr:

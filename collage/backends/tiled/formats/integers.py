@@ -25,6 +25,7 @@ from collage.backends.tiled.codegen.writer import Pointer, Writer, ceil_div, ind
 from collage.backends.tiled.formats.base import Format, Operands, Rescale
 from collage.backends.tiled.formats.fitting.layer import COARSE, Grid, Layer, for_images, for_rows
 from collage.backends.tiled.formats.fitting.weights import TINY, Limits
+from collage.backends.tiled.formats.instructions import Step
 from collage.backends.tiled.formats.zoom import Zoom
 from collage.graph.graph import Graph, Node
 from collage.graph.group import Group
@@ -41,6 +42,8 @@ _CHAINS = 4
 class IntegerFormat(Format):
     limits: Limits | None = None
     """What its weights must keep to, if they are bytes."""
+    by_halves: tuple[Step, Step] | None = None
+    """If its `dot` goes through 16 bits: the products in those, and adding them to the sums."""
 
     def for_rows(
         self, members: Sequence[Group], source: Argument, matrices: Sequence[Weight]

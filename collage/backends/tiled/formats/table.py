@@ -46,10 +46,14 @@ def _halves(lanes: int, intrinsic: str, extension: str = "") -> IntegerFormat:
     return replace(row, name="int16 vnni", dot=dot, needs=frozenset([extension]))
 
 
-def _limited(name: str, limits: Limits, lanes: int, *intrinsics: str) -> IntegerFormat:
-    dot, words = functools.partial(instructions.pmaddubsw, *intrinsics), len(limits.lanes) // 4
+def _limited(name: str, limits: Limits, lanes: int, multiply: str, widen: str) -> IntegerFormat:
+    steps = (
+        functools.partial(instructions.pmaddubsw, multiply),
+        functools.partial(instructions.widened, widen),
+    )
+    dot, words = functools.partial(instructions.by_halves, *steps), len(limits.lanes) // 4
     row = replace(_INT8, name=name, dot=dot, lanes=lanes, machine="x86_64", limits=limits)
-    return replace(row, held=words, spare=2 * words + 1, words=words)
+    return replace(row, held=words, spare=2 * words + 1, words=words, by_halves=steps)
 
 
 _BYTES = (
