@@ -137,6 +137,19 @@ def test_functions_are_accurate_at_every_scale_and_keep_nan(name, function):
     np.testing.assert_allclose(module.run({"x": x})["y"], function(x.astype(float)), rtol=5e-7)
 
 
+@pytest.mark.parametrize(("name", "function"), [("Sin", np.sin), ("Cos", np.cos)])
+def test_waves_are_accurate_at_any_angle_and_near_their_zeros(name, function):
+    sizes = np.r_[
+        0, np.geomspace(1e-20, 3e38, 4000), np.geomspace(1, 1e7, 4000).round() * np.pi / 2
+    ]
+    x = np.r_[sizes, -sizes, np.inf, np.nan, 1].astype(np.float32)
+    model = parse(f"g (float[{x.size}] x) => (float[{x.size}] y) {{ y = {name}(x) }}")
+    y = collage.optimize(model, pin={"y": "tvm-tiled"}).run({"x": x})["y"]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(y, wanted := function(x.astype(float)), rtol=5e-7)
+    assert (np.signbit(y) == np.signbit(wanted))[:-3].all()
+
+
 def test_a_transposed_operand_needs_no_copy():
     text = Text()
     x, y = text.input(2, 37, 19), text.input(2, 37, 23)

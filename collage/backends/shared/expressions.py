@@ -13,7 +13,7 @@ from collage.graph.sizes import Dim
 _LARGEST = 3.4028234663852886e38
 REDUCTIONS = ("sum", "max")
 FUNCTIONS = ["add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "abs"]
-FUNCTIONS += ["sqrt", "exp", "erf", "tanh", "sigmoid", "where", "isnan"]
+FUNCTIONS += ["sqrt", "exp", "erf", "tanh", "sigmoid", "sin", "cos", "where", "isnan"]
 """Relax operators that are terms of the same name. "leaky", of a value and a slope, is one too."""
 
 

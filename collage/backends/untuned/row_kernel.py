@@ -52,6 +52,8 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "erf": tirx.erf,
     "tanh": tirx.tanh,
     "sigmoid": tirx.sigmoid,
+    "sin": tirx.sin,
+    "cos": tirx.cos,
     "where": lambda mask, yes, no: tirx.Select(_is_true(mask), yes, no),
     "isnan": lambda x: tirx.Cast("float32", tirx.isnan(x)),
     "leaky": lambda x, slope: tirx.Select(x < _float(0), x * slope, x),

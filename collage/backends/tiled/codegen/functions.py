@@ -9,11 +9,14 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from collage.backends.shared.numbers import Expr, bits_as, lanes_of, splat, vector_of
+from collage.backends.shared.numbers import Expr, bits_as, cast, lanes_of, splat, vector_of
 from collage.backends.tiled.codegen.writer import Writer
 
 _EXP = (1.0, 1.0, 0.5, 0.166664988, 0.0416664569, 0.00836986153, 0.00139345317)
 _EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
+_SINE = (1.0, -0.166666595, 0.00833306614, -0.000198095944, 2.60576087e-06)
+_PI = (3.1415927410125732, -8.742278000372485e-08)  # multiples of the first are exact in float64
+_WIDEST_ANGLE = 0x4B800000  # the bits of 2**24
 _LN2_HIGH = 0.693359375  # few bits, so that multiples of it are exact
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 
@@ -90,6 +93,30 @@ def power_of_two(k: Writer, x: Expr) -> Expr:
     return _polynomial(k, _EXP2, rest) * bits_as("float32", bits_as("int32", shifted) << 23)
 
 
+def weight(k: Writer, score: Expr, peak: Expr) -> Expr:
+    """exp(score - peak), where no score is above the peak."""
+    return power_of_two(k, k.let((score - peak) * like(1 / math.log(2), score)))
+
+
+def _wave(k: Writer, x: Expr, cosine: bool) -> Expr:
+    """Half turns are taken off in float64. The C library gets a vector with too many for that."""
+    lanes, wide = lanes_of(x), k.let(cast("float64", x))
+    over_pi, offset, high, low = (
+        vector_of(number, "float64", lanes) for number in (1 / math.pi, cosine / 2, *_PI)
+    )
+    turns = k.let(tirx.nearbyint(wide * over_pi + offset))
+    rest = k.let(cast("float32", wide - (turns - offset) * high - (turns - offset) * low))
+    value = _clamp(k, k.let(rest * _polynomial(k, _SINE, k.let(rest * rest))), -1, 1)
+    value = bits_as("float32", bits_as("int32", value) ^ (cast("int32", turns) << 31))
+    result = k.register(value if cosine else tirx.Select(tirx.EQ(x, like(0, x)), x, value))
+    size = bits_as("int32", tirx.abs(x))
+    if lanes > 1:
+        size = tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.smax", size)
+    with k.when(size > _WIDEST_ANGLE):
+        result.set(tirx.cos(x) if cosine else tirx.sin(x))
+    return result.get()
+
+
 def _sigmoid(k: Writer, x: Expr) -> Expr:
     return like(0.5, x) / (_exp_halved(k, k.let(x * like(-1, x))) + like(0.5, x))
 
@@ -120,6 +147,8 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "erf": lambda k, x: _odd_ratio(k, x, _ERF),
     "tanh": lambda k, x: _odd_ratio(k, x, _TANH),
     "sigmoid": _sigmoid,
+    "sin": lambda k, x: _wave(k, x, cosine=False),
+    "cos": lambda k, x: _wave(k, x, cosine=True),
     "where": lambda k, mask, a, b: tirx.Select(mask > like(0, mask), a, b),
     "isnan": lambda k, x: tirx.Select(tirx.EQ(x, x), like(0, x), like(1, x)),
     "leaky": lambda k, x, slope: tirx.Select(x < like(0, x), x * slope, x),

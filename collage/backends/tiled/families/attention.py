@@ -15,7 +15,7 @@ from collage.backends.shared.numbers import Expr, cast, lanes_of, splat
 from collage.backends.shared.rules import finite
 from collage.backends.tiled.codegen import dots, strided
 from collage.backends.tiled.codegen.frame import Epilogue, Frame, KernelWriter
-from collage.backends.tiled.codegen.functions import FUNCTIONS
+from collage.backends.tiled.codegen.functions import weight
 from collage.backends.tiled.codegen.matrix import Matrix
 from collage.backends.tiled.codegen.reductions import along_row
 from collage.backends.tiled.codegen.strided import Strided
@@ -362,9 +362,7 @@ class _Attention:
             line, peak = k.pin(scores + row * self._stride), k.let((totals + row).load())
 
             def power(at: Expr, count: int) -> Expr:
-                value = k.let(
-                    FUNCTIONS["exp"](k, k.let((line + at).load(count) - splat(peak, count)))
-                )
+                value = k.let(weight(k, (line + at).load(count), splat(peak, count)))
                 k.store(line + at, value)
                 return value
 

@@ -17,7 +17,7 @@ from collage.backends.shared.numbers import Expr, lanes_of, splat
 from collage.backends.shared.rules import finite
 from collage.backends.tiled.codegen import dots, strided
 from collage.backends.tiled.codegen.frame import Frame, KernelWriter
-from collage.backends.tiled.codegen.functions import FUNCTIONS, maximum
+from collage.backends.tiled.codegen.functions import FUNCTIONS, maximum, weight
 from collage.backends.tiled.codegen.reductions import folded
 from collage.backends.tiled.codegen.tile import Accumulators, Tile
 from collage.backends.tiled.codegen.writer import (
@@ -213,7 +213,7 @@ class _Kernel:
         top = k.let(folded(k, maximum, peak.get()))
         with k.loop(ceil_div(count, lanes)) as vector:
             place = line + vector * lanes
-            power = k.let(FUNCTIONS["exp"](k, k.let(place.load(lanes) - splat(top, lanes))))
+            power = k.let(weight(k, place.load(lanes), splat(top, lanes)))
             k.store(place, power)
             total.set(total.get() + power)
         return [top, k.let(folded(k, lambda a, b: a + b, total.get()))]
@@ -296,7 +296,7 @@ class _Kernel:
             peak.set(maximum(k.let((first + (part * step + depth)).load()), peak.get()))
         with k.loop(parts) as part:
             ends = first + (part * step + depth)
-            k.store(ends, k.let(FUNCTIONS["exp"](k, k.let(ends.load() - peak.get()))))
+            k.store(ends, k.let(weight(k, ends.load(), peak.get())))
             total.add_product(ends.load(), (ends + 1).load())
         factor = k.let(1.0 / total.get())
 
