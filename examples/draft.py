@@ -3,8 +3,7 @@
 python examples/draft.py smollm.collage smollm/tokenizer.json "Fix the spelling: ..."
 
 Where the last few tokens have been seen before, those that followed them are a guess at what comes
-next. One step checks the whole guess, and `rewind` takes back the part that was wrong. A step of
-several tokens rounds otherwise than steps of one, so a 4-bit model may break a near tie otherwise.
+next. One step checks the whole guess, and `rewind` takes back the part that was wrong.
 """
 
 import itertools

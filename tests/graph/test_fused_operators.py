@@ -228,6 +228,8 @@ def test_grouped_query_attention(settings, depth, packed, half, backend, level):
         (1, 150, [151, 64]),
         (9, 130, [139]),
         (3, 9, [7]),
+        (12, 0, [12, 5]),
+        (20, 100, [120]),
     ]:
         sizes = {"q": 10 if packed else 6, "k": 2, "v": 2}
         call = {
@@ -241,6 +243,24 @@ def test_grouped_query_attention(settings, depth, packed, half, backend, level):
     assert failures(module) == [] and placed(module)["y"] == backend
     for call in calls:
         assert_same(module.run(call), expected(model, call))
+
+
+def test_a_step_of_a_few_tokens_gives_exactly_what_steps_of_one_do():
+    """Their keys cross the count at which one token's are cut into another part."""
+    model, q = grouped(", do_rotary=1", 32, True, 16), normal(1, 12, 320)
+    module = collage.optimize(model, dims="b=1 n=1..20 p=0..150", backends="tvm-tiled")
+
+    def step(new, past):
+        length = np.int32([past["past_k"].shape[2] + new.shape[1] - 1])
+        unread = dict.fromkeys("kv", new[..., :64])
+        outputs = module.run({"q": new, "seqlens_k": length} | unread | past)
+        return outputs["y"], {f"past_{name}": outputs[f"present_{name}"] for name in "kv"}
+
+    past = {f"past_{name}": normal(1, 2, 40, 32, seed=ord(name)) for name in "kv"}
+    together, _ = step(q, past)
+    for at in range(12):
+        alone, past = step(q[:, at : at + 1], past)
+        np.testing.assert_array_equal(alone[:, 0], together[:, at])
 
 
 def test_a_form_that_is_not_supported_stays_on_the_engine_with_the_reason():

@@ -1,8 +1,9 @@
 """`GroupQueryAttention`, with its rotary embedding and its cache, as `graph.attention` has it.
 
 The queries that share a head of keys are rows of one product. For one token, the keys are read
-where they lie, and threads take parts of them. For a prompt they are packed, and each block of
-queries stops at its last key.
+where they lie, and threads take parts of them. So it is for each of a few, which thus get the very
+sums that they would in steps of one. For a prompt the keys are packed, and each block of queries
+stops at its last key.
 """
 
 import functools
@@ -43,6 +44,7 @@ from collage.targets.cpu.target import CpuTarget
 _BLOCK = 24  # rows of scores at a time
 _KEYS_A_PART = 48  # fewer are not worth another thread
 _KEYS_A_FURTHER_PART, _ENOUGH_TASKS = 256, 64
+_FEW_TOKENS = 16
 _NO_PEAK = -3e38
 
 
@@ -113,11 +115,11 @@ class _Kernel:
         caches = _Caches(k[self.outputs[1]], k[self.outputs[2]], rooms, queries)
         self._carry_over(k, caches)
         self._append(k, caches)
-        if fewest == 1:
-            with k.when(most == 1 or tirx.EQ(index(own.length), index(1))):
-                self._one_token(k, caches)
-        if most > 1:
-            with k.when(fewest > 1 or index(own.length) > 1):
+        if fewest <= _FEW_TOKENS:
+            with k.when(most <= _FEW_TOKENS or index(own.length) <= _FEW_TOKENS):
+                self._few_tokens(k, caches)
+        if most > _FEW_TOKENS:
+            with k.when(fewest > _FEW_TOKENS or index(own.length) > _FEW_TOKENS):
                 self._prompt(k, caches)
 
     def _extent(self, k: KernelWriter, item: Expr) -> tuple[Expr, Expr]:
@@ -241,54 +243,59 @@ class _Kernel:
             depth, tile.columns, lambda c, n: k.tiles(rows, tile.rows, functools.partial(one, c, n))
         )
 
-    def _one_token(self, k: KernelWriter, caches: _Caches) -> None:
+    def _few_tokens(self, k: KernelWriter, caches: _Caches) -> None:
         own, each, lanes = self.own, self._each, self.tile.lanes
         heads, size = own.batch * own.kv_heads, round_up(own.depth + 2, lanes)
         # The parts set the order of the sums, so they cannot follow the threads of the call. They
         # are level on the threads that measure, and a long cache has more, for a larger team.
-        fewest, total = min(samples(heads)), index(own.total)
+        fewest, tokens = min(samples(heads)), k.let(least(index(own.length), _FEW_TOKENS))
         level = self.threads // math.gcd(fewest, self.threads)
         most = ceil_div(_ENOUGH_TASKS, fewest * level)
-        further = tirx.max(least(div(total, level * _KEYS_A_FURTHER_PART), most), 1)
-        parts = k.let(least(level * further, ceil_div(total, _KEYS_A_PART)))
-        partial = k.scratch(heads * level * most * each * size)
-        with k.parallel(index(heads) * parts) as task:
-            head, part = k.let(div(task, parts)), k.let(mod(task, parts))
-            position, length = self._extent(k, div(head, own.kv_heads))
-            first = k.let(self._first_seen(position))
-            share = k.let(ceil_div(length - first, parts))
+
+        def parts_of(token: Expr) -> Expr:
+            total = k.let(tirx.max(index(own.total) - tokens + token + 1, 1))
+            further = tirx.max(least(div(total, level * _KEYS_A_FURTHER_PART), most), 1)
+            return k.let(least(level * further, ceil_div(total, _KEYS_A_PART)))
+
+        slots = parts_of(tokens - 1)
+        partial = k.scratch(index(heads) * slots * tokens * each * size)
+        with k.parallel(index(heads) * slots * tokens) as task:
+            head, part, token = map(k.let, unravel(task, (index(heads), slots, tokens)))
+            (start, length), parts = self._extent(k, div(head, own.kv_heads)), parts_of(token)
+            first, end = k.let(self._first_seen(start + token)), least(start + token + 1, length)
+            share = k.let(ceil_div(tirx.max(end - first, 0), parts))
             first = k.let(first + part * share)
             count, stride = (
-                k.let(tirx.max(least(share, length - first), 0)),
+                k.let(tirx.max(least(share, end - first), 0)),
                 round_up(own.total, lanes),
             )
             scores, into = k.scratch(each * stride), k.pin(partial + task * each * size)
-            keys, values = (start + first * own.depth for start in caches.of(k, head, own.depth))
-            queries = [k.pin(caches.queries + (head * each + at) * own.depth) for at in range(each)]
+            keys, values = (cache + first * own.depth for cache in caches.of(k, head, own.depth))
+            query = caches.queries + (head * tokens + token) * each * own.depth
+            queries = [k.pin(query + at * own.depth) for at in range(each)]
 
             def keep(row: int, at: Expr, vector: Expr) -> None:
                 k.store(scores + (row * stride + at), vector)
 
+            def finish(row: Expr, column: Expr, vector: Expr) -> None:
+                k.store(into + (row * size + column), vector)
+
             dots.scores(k, queries, keys, own.depth, (count, own.depth), lanes, keep)
             with k.loop(each) as row:
-                for at, value in enumerate(
-                    self._powers(k, scores + row * stride, (0, count), count)
-                ):
-                    k.store(into + (row * size + own.depth + at), value)
-            self._mix(
-                k,
-                scores,
-                stride,
-                each,
-                values,
-                count,
-                lambda r, c, v: k.store(into + (r * size + c), v),
-            )
-        with k.loop(heads * each) as row:
-            start = k.pin(partial + (div(row, each) * parts * each + mod(row, each)) * size)
-            self._join(k, start, each * size, parts, k[self.outputs[0]] + row * own.depth)
+                ends = self._powers(k, scores + row * stride, (0, count), count)
+                for at, value in enumerate(ends):
+                    finish(row, own.depth + at, value)
+            self._mix(k, scores, stride, each, values, count, finish)
+        extents = index(own.batch), tokens, own.kv_heads, each
+        with k.loop(math.prod(extents)) as row:
+            item, token, shared, at = map(k.let, unravel(row, extents))
+            task = (item * own.kv_heads + shared) * slots * tokens + token
+            first, into = k.pin(partial + (task * each + at) * size), k[self.outputs[0]]
+            self._join(k, first, tokens * each * size, parts_of(token), into + row * own.depth)
 
-    def _join(self, k: KernelWriter, first: Pointer, step: int, parts: Expr, into: Pointer) -> None:
+    def _join(
+        self, k: KernelWriter, first: Pointer, step: Expr, parts: Expr, into: Pointer
+    ) -> None:
         """One head's result from its parts, each of which ends with its peak and its sum."""
         depth = self.own.depth
         peak, total = k.register(splat(_NO_PEAK, 1)), k.register(splat(0, 1))
@@ -298,7 +305,7 @@ class _Kernel:
             ends = first + (part * step + depth)
             k.store(ends, k.let(weight(k, ends.load(), peak.get())))
             total.add_product(ends.load(), (ends + 1).load())
-        factor = k.let(1.0 / total.get())
+        factor = k.let(tirx.Select(tirx.EQ(total.get(), 0.0), total.get(), 1.0 / total.get()))
 
         def vector(at: Expr, count: int) -> None:
             sums = k.register(splat(0, count))
