@@ -103,7 +103,8 @@ def race(calls: Sequence[Callable[[], object]], rounds: int, seconds: float) -> 
 
     def close(medians: dict[int, list[float]]) -> list[int]:
         leader = min(medians.values(), key=np.median)
-        limit = (3.0 if len(leader) < 3 else 1.5) * np.median(leader)
+        unsure = len(leader) < 3 and min(leader) < _LONG_MS
+        limit = (3.0 if unsure else 1.5) * np.median(leader)
         left = [index for index, times in medians.items() if min(times) < limit]
         if len(leader) < _TELLING_ROUNDS:
             return left

@@ -30,9 +30,10 @@ TEXT = (
     "follow them in."
 )
 QUESTIONS = {
-    "Repeating the prompt": f'Correct the spelling mistakes and change nothing else:\n\n"{TEXT}"',
-    "Not repeating it": "Why is the sky blue?",
+    "Correcting": f'Correct the spelling mistakes and change nothing else:\n\n"{TEXT}"',
+    "Answering": "Why is the sky blue?",
 }
+COPYING = f"{TEXT}\n\n{TEXT}\n\n"  # asked in a chat, so small a model rewords a text
 TOKENS = 90  # a sentence of introduction, and the text
 WHISPER, START, END = "openai/whisper-tiny", [50258, 50259, 50359, 50363], 50257
 
@@ -52,12 +53,17 @@ def drafts(folder: Path) -> None:
             new = [int(stream.run(example["step"](new, length))["logits"][0, -1].argmax())]
             yield from new
 
-    def answer(decode: Callable[..., Iterator[int]], question: str) -> list[int]:
-        return list(decode(module, tokenizer.encode(example["CHAT"].format(question)).ids, TOKENS))
+    def answer(decode: Callable[..., Iterator[int]], prompt: list[int]) -> list[int]:
+        return list(decode(module, prompt, TOKENS))
 
-    for label, question in QUESTIONS.items():
-        own, its = (functools.partial(answer, way, question) for way in (example["greedy"], plain))
-        shared.compare(f"{label}, same tokens: {own() == its()}", own, {"plain decoding": its})
+    texts = {label: example["CHAT"].format(question) for label, question in QUESTIONS.items()}
+    for label, text in {"Copying": COPYING, **texts}.items():
+        prompt = tokenizer.encode(text).ids
+        own, its = (functools.partial(answer, way, prompt) for way in (example["greedy"], plain))
+        whole = prompt + (tokens := its())
+        seen = sum(example["draft"](whole[:at], 1) == [whole[at]] for at in range(-TOKENS, 0))
+        label += f", {seen} of {TOKENS} tokens repeated, the same: {own() == tokens}"
+        shared.compare(label, own, {"plain decoding": its})
 
 
 def features(folder: Path) -> np.ndarray:

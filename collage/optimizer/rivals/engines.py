@@ -28,6 +28,7 @@ Times = dict[str, list[float]]
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 11
 _STEADY = 1.05  # the upper quartile of the ratios over the lower, which needs no more rounds
 _OUTRUN = 1.1  # times the other engine's time, in each of `_TELLING` rounds
+_FAR_AHEAD = 2.0
 _TELLING, _LONG_MS = 3, 200.0
 _COPIES = 3  # of the weights, that an engine may hold while it loads
 _TURN_MS, _SECONDS = 50.0, 7.0  # of the module's calls in a round, and for the further rounds
@@ -143,10 +144,12 @@ def _staying(deadline: float, times: Times) -> list[str]:
     own, engines = times[verdict.MODULE], [name for name in times if name != verdict.MODULE]
     if not engines:
         return []
-    fastest = times[min(engines, key=lambda name: np.median(times[name]))]
+    fastest = times[leader := min(engines, key=lambda name: np.median(times[name]))]
     low, high = np.quantile(np.divide(fastest, own), [0.25, 0.75])
     if len(own) >= _LEAST_ROUNDS and (high <= _STEADY * low or time.monotonic() > deadline):
         return []
     if len(own) >= _TELLING - (min(fastest) > _LONG_MS):  # which one hiccup cannot sway
         engines = [name for name in engines if min(np.divide(times[name], fastest)) < _OUTRUN]
+        if min(fastest) > _LONG_MS and low > _FAR_AHEAD:  # then either of two level ones will do
+            engines = [leader]
     return [verdict.MODULE, *engines]
