@@ -17,7 +17,8 @@ from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.optimizer.accuracy.tolerance import at_full_accuracy
 from collage.optimizer.built import Built
 from collage.optimizer.frontend.job import Job, rewritten
-from collage.optimizer.pipeline import Run, Start
+from collage.optimizer.opening import Start
+from collage.optimizer.pipeline import Run
 from collage.optimizer.placement.replay import FIX
 from collage.optimizer.placement.search.evolution import INTERRUPTED
 from collage.optimizer.report.read import Replay

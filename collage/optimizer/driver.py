@@ -13,7 +13,7 @@ import onnx
 
 from collage.errors import ModelError, disk_full
 from collage.graph.model import Model
-from collage.optimizer import pieces, pipeline
+from collage.optimizer import opening, pieces
 from collage.optimizer.alternatives import Choice, fastest, replayed
 from collage.optimizer.built import Built, Needs, all_needs, joined
 from collage.optimizer.frontend.load import model_file
@@ -41,7 +41,7 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def dry_run(plan: Plan, options: Options) -> Report:
-    first, *others = reports = [pipeline.dry_run(part.job, part.options) for part in plan.parts]
+    first, *others = reports = [opening.dry_run(part.job, part.options) for part in plan.parts]
     for key in ("candidates", "rejected", "fallback", "engine_only") if others else ():
         first[key] = [item for report in reports for item in report[key]]
     first["estimated_seconds"] = sum(report["estimated_seconds"] for report in reports)
@@ -162,7 +162,7 @@ def _chosen(
     chosen, faults = list[tuple[Part, Choice]](), dict[str, ModelError]()
     if len(options.levels) > 1:  # so that a wrong one is refused before the others are built
         for part in plan.parts:
-            pipeline.check_target(part.options)
+            opening.check_target(part.options)
     for at, part in enumerate(plan.parts):
         own = part.options
         replay = None if own.placement is None else read_placement(own.placement, part.label)
@@ -171,7 +171,7 @@ def _chosen(
         if part.label:
             progress.say(f"For {part.label}")
         try:
-            with pipeline.opened(
+            with opening.opened(
                 own, progress, signals, contenders, len(plan.parts) - at - 1
             ) as start:
                 if replay:

@@ -220,13 +220,13 @@ class _Walk:
         if sum(map(len, shapes.values())) <= self.max_states:
             return shapes
         self.exact = False
-        ranked = []
+        # The state with the least covered ahead always stays: it is the least likely dead end.
+        ranked, least_ahead = [], min(covered for covered, _ in shapes)
         for shape, states in shapes.items():
             ahead = (bit for bit in range(shape[0].bit_length()) if shape[0] >> bit & 1)
             credit = sum(self.floor[position + bit] for bit in ahead)
             best = min(entry[0] for entry in states.values())
-            # The state with the least covered ahead always stays: it is the least likely dead end.
-            safest = shape[0] == min(other[0] for other in shapes)
+            safest = shape[0] == least_ahead
             ranked += [
                 (-math.inf if safest and entry[0] == best else entry[0] - credit, shape, uses)
                 for uses, entry in states.items()
