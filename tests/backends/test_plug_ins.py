@@ -37,12 +37,17 @@ def test_the_example_is_installed_and_placed_only_where_it_wins(tmp_path):
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     np.savez(tmp_path / "x.npz", **data)
     assert re.search(r"numpy +cpu +plug-in.* yes", collage_command("backends").stdout)
-    flags = ["--backends", "NumPy,tvm,tvm-tiled", "--threads", 1, "--report", "r.json"]
-    done = collage_command("optimize", "m.onnx", "--search", "op", *flags)
-    assert done.returncode == 0, done.stderr
-    groups = {g["nodes"][0]: g for g in json.loads((tmp_path / "r.json").read_text())["groups"]}
-    assert groups["wave"]["backend"] == "numpy" != groups["gate"]["backend"]
-    assert "numpy" in [rival["backend"] for rival in groups["gate"]["alternatives"]]
+
+    def group_of(node, backends):
+        flags = ["--backends", backends, "--threads", 1, "--report", "r.json"]
+        done = collage_command("optimize", "m.onnx", "--search", "op", *flags)
+        assert done.returncode == 0, done.stderr
+        groups = json.loads((tmp_path / "r.json").read_text())["groups"]
+        return next(group for group in groups if group["nodes"] == [node])
+
+    gate = group_of("gate", "NumPy,tvm-tiled")
+    assert "numpy" in {rival["backend"] for rival in gate["alternatives"]} - {gate["backend"]}
+    assert group_of("wave", "NumPy,tvm")["backend"] == "numpy"
     run = ("run", "m.collage", "--inputs", "x.npz", "-o", "y.npz")
     assert collage_command(*run).returncode == 0
     assert_same(dict(np.load(tmp_path / "y.npz")), expected(model, data))

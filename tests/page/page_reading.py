@@ -70,13 +70,13 @@ def time_after(start, text):
 def mixed(pinned):
     """A report with a node for each kind of answer. If `pinned`, an engine runs its middle."""
     text = """g (float[1,8,6,6] x, int64[2] at) => (float[1,2,6,1] y) {
-        c = Conv<pads=[1,1,1,1]>(x, w)  r = Relu(c)  s = Sin(r)  t = Cos(s)
+        c = Conv<pads=[1,1,1,1]>(x, w)  r = Relu(c)  s = Asinh(r)  t = Atan(s)
         g = Gather<axis=1>(t, at)  y = ReduceMean(g, last) }"""
     model = parse(text, w=normal(8, 8, 3, 3), last=np.array([-1]))
     for node in model.graph.node:
         node.name = f"the_{node.op_type.lower()}"
-    homes = {"conv": "tvm-tiled", "relu": "tvm-tiled", "sin": "onnxruntime", "cos": "onnxruntime"}
-    homes |= {"gather": "tvm", "reducemean": "tvm"}
+    homes = {"conv": "tvm-tiled", "relu": "tvm-tiled", "asinh": "onnxruntime"}
+    homes |= {"atan": "onnxruntime", "gather": "tvm", "reducemean": "tvm"}
     pin = {f"the_{op}": home for op, home in homes.items() if pinned}
     data = {"x": normal(1, 8, 6, 6), "at": np.array([3, -7])}
     backends = ["tvm-tiled", "onednn", "onnxruntime"]

@@ -99,7 +99,7 @@ def test_each_placement_is_shown_at_its_own_size(tab, show):
     assert large["predicted_ms"] - total == time_after("in all, and", times)
     assert tab.locator(".conversion").count() == len(large["conversions"]) > 0
     assert on_screen(tab) and not overlap(boxes(tab))
-    tab.locator(".group", has_text="Sin + Cos").click()
+    tab.locator(".group", has_text="Asinh + Atan").click()
     assert re.search("onnxruntime Pattern region .* at n=100", words(tab.locator("#details")))
     tab.keyboard.press("Escape")
     tab.locator(".point", has_text="n=2").click()

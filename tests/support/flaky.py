@@ -70,9 +70,9 @@ class Flaky(Backend):
 
 
 class FragileEngine(OnnxRuntime):
-    """Its importer crashes on a sine."""
+    """Its importer crashes on `Asinh`."""
 
     name = "fragile"
 
     def refuses(self, node, group):
-        return ctypes.string_at(0) if node.op == "Sin" else None
+        return ctypes.string_at(0) if node.op == "Asinh" else None

@@ -64,7 +64,7 @@ def normal(*shape, seed=0):
 
 def small_network(seed=0):
     text = """g (float[1,8,9,9] x) => (float[1,5] y) {
-        conv = Conv<pads=[1,1,1,1]>(x, w, b)  relu = Relu(conv)  sine = Sin(relu)
+        conv = Conv<pads=[1,1,1,1]>(x, w, b)  relu = Relu(conv)  sine = Asinh(relu)
         pool = GlobalAveragePool(sine)  flat = Flatten(pool)  y = MatMul(flat, v) }"""
     shapes = {"w": (6, 8, 3, 3), "b": (6,), "v": (6, 5)}
     weights = {name: normal(*shape, seed=seed) * 0.2 for name, shape in shapes.items()}
