@@ -172,9 +172,7 @@ def _normal(seed: int, *shape: int) -> np.ndarray:
 
 
 def _reference(model: onnx.ModelProto, call: Arrays) -> Arrays:
-    session = onnxruntime.open_session(model.SerializeToString(), 1, optimize=False)
-    names = [output.name for output in model.graph.output]
-    return dict(zip(names, onnxruntime.run(session, call, names), strict=True))
+    return onnxruntime.answers(model.SerializeToString(), [call])[0]
 
 
 def _error(outputs: Arrays, expected: Arrays, rtol: float) -> float:

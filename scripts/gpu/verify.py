@@ -107,11 +107,8 @@ def check_against(path: Path, model: str, dims: list[str], rtol: float) -> tuple
     source: Any = model
     if model.startswith(workloads.PREFIX):
         source = workloads.build(model.removeprefix(workloads.PREFIX)).SerializeToString()
-    session = onnxruntime.open_session(source, 0, optimize=False)
-    names = [output.name for output in session.get_outputs()]
     calls = prepare(model, Options.parse(dims=dims, seed=1)).samples
-    answers = (map(np.asarray, onnxruntime.run(session, inputs, names)) for inputs in calls)
-    expected = (dict(zip(names, values, strict=True)) for values in answers)
+    expected = onnxruntime.answers(source, calls)
     return check(path, list(zip(calls, expected, strict=True)), rtol)
 
 

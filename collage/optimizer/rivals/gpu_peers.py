@@ -53,11 +53,9 @@ def start(
 
 def _reference(path: Path, sample: Arrays) -> Arrays:
     try:
-        session = ort.open_session(str(path), 0, optimize=False)
+        return ort.answers(str(path), [sample])[0]
     except UnavailableError:
         return {}  # the benchmark still shows how far each rival is from the module
-    names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, ort.run(session, sample, names), strict=True))
 
 
 def _tensorrt(path: Path, precision: str, sample: Arrays) -> Settings:

@@ -1,7 +1,7 @@
 """Runs a region on ONNX Runtime."""
 
 import os
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,13 @@ def run(session: Any, feed: Arrays, names: Sequence[str] | None = None) -> list[
         narrow.from_engine(value) if kinds[name] in narrow.TENSORS else value.numpy().copy()
         for name, value in zip(names, session.run_with_ort_values(names, feed), strict=True)
     ]
+
+
+def answers(model: bytes | str, calls: Iterable[Arrays]) -> list[Arrays]:
+    """Every output for each call, from the model as it is written."""
+    session = open_session(model, 0, optimize=False)
+    names = [output.name for output in session.get_outputs()]
+    return [dict(zip(names, run(session, call, names), strict=True)) for call in calls]
 
 
 def load(blob: bytes, weights: Weights, device: Device) -> "_Session":
