@@ -19,6 +19,8 @@ from collage.targets.cpu.target import CpuTarget
 FAMILIES = [
     operators.convolutions,
     operators.three_by_three,
+    operators.long_windows,
+    operators.normalized_images,
     operators.narrow_groups,
     operators.transposed_convolutions,
     operators.products,

@@ -35,6 +35,29 @@ def three_by_three():
     return t
 
 
+def long_windows():
+    t = Text()
+    x = t.input(2, 67, 301)
+    t.output(t.op("Relu", t.op("Add", conv(t, x, 67, 67, (7,), pads=[3, 3]), x)))
+    t.output(conv(t, x, 67, 64, (11,), dilations=[3], pads=[15, 2]))
+    t.output(conv(t, t.input(1, 64, 9, 29), 64, 70, (2, 5), pads=[1, 2, 0, 1]))
+    t.output(conv(t, t.input(1, 64, 333), 64, 128, (17,), strides=[2], pads=[1, 4]))
+    t.output(conv(t, t.input(2, 3, 11, 9, 10), 3, 64, (7, 5, 5), strides=[1, 2, 2], pads=[2] * 6))
+    return t
+
+
+def normalized_images():
+    t = Text()
+    x = conv(t, t.input(2, 20, 37, 31), 20, 30, (1, 1))
+    by_group = t.op("Reshape", x, t.constant([0, 3, -1]))
+    by_group = t.op("InstanceNormalization", by_group, t.weight(3), t.weight(3))
+    by_group = t.op("Reshape", by_group, t.constant([2, 30, 37, 31]))
+    by_channel = t.op("InstanceNormalization", x, t.weight(30), t.weight(30), epsilon=0.1)
+    for each in (t.op("Mul", by_group, t.weight(30, 1, 1)), by_channel):
+        t.output(conv(t, t.op("Relu", each), 30, 5, (1, 1)))
+    return t
+
+
 def narrow_groups():
     t = Text()
     x = t.input(2, 22, 9, 33)

@@ -45,7 +45,7 @@ def along_row(
         def step(start: Expr, count: int) -> None:
             for chain, offset in zip(chains, range(0, count, lanes), strict=False):
                 value = vector(first + start + offset, min(lanes, count - offset))
-                chain.set(combine(_filled(value, lanes, neutral), chain.get()))
+                chain.set(combine(filled(value, lanes, neutral), chain.get()))
 
         k.tiles(length, lanes * vectors, step)
         return functools.reduce(combine, [chain.get() for chain in chains])
@@ -98,7 +98,7 @@ def sum_of_vectors(k: Writer, count: Expr, lanes: int, vector: Callable[[Expr], 
     return cast("float32", wide.get())
 
 
-def _filled(value: Expr, lanes: int, filler: float) -> Expr:
+def filled(value: Expr, lanes: int, filler: float) -> Expr:
     if lanes_of(value) == 1:
         value = shuffle([splat(value, 2), splat(filler, 2)], [0, 2])
     while (count := lanes_of(value)) < lanes:

@@ -5,22 +5,18 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from tvm import tirx
-
 from collage.backends.api import Argument, Family, Match, Variant
 from collage.backends.shared.numbers import Expr
 from collage.backends.shared.rules import among, anchored
 from collage.backends.tiled.codegen.frame import Epilogue, Frame, KernelWriter
-from collage.backends.tiled.codegen.geometry import Geometry, inside
-from collage.backends.tiled.codegen.product import Product, TileWork
+from collage.backends.tiled.codegen.geometry import Geometry
+from collage.backends.tiled.codegen.patches import accumulate
+from collage.backends.tiled.codegen.product import Product
 from collage.backends.tiled.codegen.tile import panels
 from collage.backends.tiled.codegen.writer import (
     Pointer,
-    neighbours,
-    ravel,
-    unravel,
 )
-from collage.backends.tiled.families import window, winograd
+from collage.backends.tiled.families import window, winograd, winograd_line
 from collage.backends.tiled.formats.base import FEW_CHANNELS, Format, Operands, Rescale
 from collage.backends.tiled.formats.table import FLOAT32
 from collage.backends.tiled.offering import check_roundable, in_each_format
@@ -55,6 +51,10 @@ def variants(match: Match, cpu: CpuTarget, format: Format) -> Iterator[Variant]:
     fast = []
     if format is FLOAT32:
         fast = list(winograd.variants(frame, site.source, geometry, weight, site.epilogue, cpu))
+    if format is FLOAT32 and not fast:
+        best = site.as_given() or site
+        parts = best.source, best.planar, geometry, weight, best.epilogue
+        fast = list(winograd_line.variants(best.frame, *parts, cpu))
     yield from fast
     if given := site.as_given():
         yield from given.variants(cpu, format, 2)
@@ -160,56 +160,6 @@ class Direct:
 
         tile = functools.partial(accumulate, k, product, geometry, image, zeros)
         product.write(k, k[self.packed], tile, finish, expect=expect)
-
-
-def accumulate(
-    k: KernelWriter,
-    product: Product,
-    geometry: Geometry,
-    image: Pointer,
-    zeros: Pointer | None,
-    work: TileWork,
-    sparse: bool = False,
-) -> None:
-    """One tile. Padding is read from `zeros`, unless the image has its own."""
-    axes, channels, rows = geometry.axes, geometry.channels, range(work.sums.rows)
-    run = channels // geometry.groups
-    image, width = image + work.batch * run, product.tile.columns
-
-    def multiply(pointers: list[Pointer], done: Expr, depth: int) -> None:
-        if sparse:
-            work.sums.multiply_sparse(pointers, work.panel + done * width, depth, width)
-        else:
-            ahead = work.ahead and work.ahead.after(done)
-            work.sums.multiply(pointers, work.panel + done * width, depth, width, 1, ahead)
-
-    if geometry.pointwise:
-        first = k.pin(image + work.row * channels)
-        multiply([first + row * channels for row in rows], 0, product.depth)
-        return
-    window = geometry.window
-    if zeros is None and geometry.groups == 1 and axes[-1].dilation == 1:
-        run, window = run * window[-1], (*window[:-1], 1)
-    corners = []
-    for batch, *position in neighbours(k, work.row, len(rows), geometry.outs):
-        corner = [k.let(axis.source(at, 0)) for axis, at in zip(axes, position, strict=True)]
-        corners.append((corner, k.let(ravel([batch, *corner], geometry.sizes) * channels)))
-    with k.loop(math.prod(window)) as tap:
-        shifts = [k.let(at * a.dilation) for a, at in zip(axes, unravel(tap, window), strict=True)]
-        shifted = k.pin(image + ravel([0, *shifts], geometry.sizes) * channels)
-        pointers, tests = [], []
-        for corner, offset in corners:
-            if zeros is None:
-                pointers.append(k.pin(shifted + offset))
-                continue
-            checked = [i for i, axis in enumerate(axes) if axis.padded]
-            tests.append(
-                inside([corner[i] + shifts[i] for i in checked], [axes[i].size for i in checked])
-            )
-            pointers.append(k.choose(tests[-1], shifted + offset, zeros))
-        skippable = tests and not any(isinstance(test, bool) for test in tests)
-        with k.when(tirx.any(*tests) if skippable else True):
-            multiply(pointers, tap * run, run)
 
 
 FAMILY = Family(in_each_format(variants), rules=[_RULE])

@@ -19,6 +19,7 @@ import numpy as np
 from collage.backends.api import Refusal, Variant
 from collage.backends.shared.expressions import ANCHOR, Term, term
 from collage.backends.shared.numbers import Expr, cast, lanes_of, splat
+from collage.backends.tiled.codegen import patches
 from collage.backends.tiled.codegen.frame import Epilogue, KernelWriter
 from collage.backends.tiled.codegen.geometry import Axis, Geometry
 from collage.backends.tiled.codegen.product import Product, TileWork
@@ -224,9 +225,9 @@ class _Integer:
                 self.epilogue.prefetch(k, row, group * product.columns + column)
 
         def tile(work: TileWork) -> None:
-            convolution.accumulate(k, product, geometry, image, None, work)
+            patches.accumulate(k, product, geometry, image, None, work)
             if top_bits:
-                convolution.accumulate(k, product, geometry, top_bits, None, work, sparse=True)
+                patches.accumulate(k, product, geometry, top_bits, None, work, sparse=True)
 
         product.write(k, k[self.packed], tile, finish, expect=expect)
 

@@ -22,10 +22,10 @@ from collage.backends.tiled.codegen.geometry import Geometry, inside
 from collage.backends.tiled.codegen.product import Product, TileWork
 from collage.backends.tiled.codegen.reductions import across, folded
 from collage.backends.tiled.codegen.tile import LINE, Tile, best_tiles, panels
+from collage.backends.tiled.codegen.toom_cook import PRODUCTS_PER_WEIGHT, matrices, transformed
 from collage.backends.tiled.codegen.writer import (
     Loop,
     Pointer,
-    Writer,
     ceil_div,
     index,
     ravel,
@@ -37,31 +37,16 @@ from collage.runtime.packing import Weight
 from collage.runtime.sizes import MOST_FOUND_ELEMENTS
 from collage.targets.cpu.target import CpuTarget
 
-_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 _SIZES = (2, 3, 4, 5, 6)
 _MOST_CONTRAST = {3: 1e4, 4: 100, 5: 32, 6: 16, 7: 14, 8: 14}
 """By the side of a tile's input: its norm over one window's, up to which what leaks into that
 window is about 1e-4 of its result at worst. Trained networks stay under 8 on pictures."""
 _FEWEST_CHANNELS = 16
-_PRODUCTS_PER_WEIGHT = 20  # about what a core multiplies while one weight comes from memory
 _STAGES = 3  # the input's transform, the products and the output's transform
 _TASKS_A_THREAD = 4  # so that one which is ahead can take some from another
 
 Store = Callable[[KernelWriter, Sequence[Expr], Expr, Expr], None]
 """Takes a vector of results in place of the epilogue: its image and pixel, filter and values."""
-
-
-@functools.cache
-def matrices(size: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The input, weight and output transforms of F(size, taps), by Toom-Cook interpolation."""
-    points = np.array(_POINTS[: size + taps - 2], np.float64)
-    others = [np.delete(points, index) for index in range(len(points))]
-    data = [np.append(np.poly(rest)[::-1], 0) for rest in others] + [np.poly(points)[::-1]]
-    weight = [
-        p ** np.arange(taps) / np.prod(p - rest) for p, rest in zip(points, others, strict=True)
-    ]
-    output = np.vander(points, size, increasing=True).T
-    return np.array(data), np.array([*weight, np.eye(taps)[-1]]), np.c_[output, np.eye(size)[-1]]
 
 
 def variants(
@@ -95,9 +80,9 @@ def variants(
 
     def effort(size: int) -> float:
         transforms = count(size) * 6 * size * (1 / g.filters + 1 / depth)
-        return (size + side - 1) ** 2 * (max(count(size), _PRODUCTS_PER_WEIGHT) + transforms)
+        return (size + side - 1) ** 2 * (max(count(size), PRODUCTS_PER_WEIGHT) + transforms)
 
-    direct = area * max(samples(math.prod(g.outs))[0], _PRODUCTS_PER_WEIGHT)
+    direct = area * max(samples(math.prod(g.outs))[0], PRODUCTS_PER_WEIGHT)
     for size in sorted((s for s in _SIZES if effort(s) < direct), key=effort)[:3]:
         planes, transform = (size + side - 1) ** 2, matrices(size, side)[1]
         taps = weight.reshape(g.filters, g.channels, g.taps // area, area).transpose(3, 2, 1, 0)
@@ -300,10 +285,11 @@ class _Winograd:
 
         def channels(start: Expr, lanes: int) -> None:
             rows = [
-                _apply(k, matrix, [k.let((p + start).load(lanes)) for p in row]) for row in pixels
+                transformed(k, matrix, [k.let((p + start).load(lanes)) for p in row])
+                for row in pixels
             ]
             for x in span:
-                for y, value in enumerate(_apply(k, matrix, [row[x] for row in rows])):
+                for y, value in enumerate(transformed(k, matrix, [row[x] for row in rows])):
                     k.store(into + ((y * len(span) + x) * plane + start), value)
 
         k.vectors(g.channels, self.tile.lanes, channels)
@@ -353,7 +339,7 @@ class _Winograd:
 
         def channels(start: Expr, lanes: int) -> None:
             columns = [
-                _apply(
+                transformed(
                     k,
                     matrix,
                     [
@@ -365,7 +351,9 @@ class _Winograd:
             ]
             for y in range(size):
                 with k.when(_always(y, height, size) or inside([top + y], [height])):
-                    for x, value in enumerate(_apply(k, matrix, [column[y] for column in columns])):
+                    for x, value in enumerate(
+                        transformed(k, matrix, [column[y] for column in columns])
+                    ):
                         with k.when(_always(x, width, size) or inside([left + x], [width])):
                             if self.store:
                                 self.store(k, (image, top + y, left + x), start, value)
@@ -379,44 +367,3 @@ def _always(offset: int, extent: Expr, size: int) -> bool:
     """Whether this place in a tile is inside the image, even in the last tile."""
     rest = extent % size
     return offset < ((rest or size) if isinstance(rest, int) else 1)
-
-
-def _apply(k: Writer, matrix: np.ndarray, vectors: Sequence[Expr]) -> list[Expr]:
-    """`matrix @ vectors`. The points come in pairs +p and -p, which share half of their sums."""
-    matrix, vectors = matrix.copy(), list(vectors)
-    for a, b in _mirrored(matrix.T):
-        vectors[a], vectors[b] = k.let(vectors[a] + vectors[b]), k.let(vectors[a] - vectors[b])
-        matrix[:, a], matrix[:, b] = (
-            (matrix[:, a] + matrix[:, b]) / 2,
-            (matrix[:, a] - matrix[:, b]) / 2,
-        )
-    pairs = _mirrored(matrix)
-    for a, b in pairs:
-        matrix[a], matrix[b] = (matrix[a] + matrix[b]) / 2, (matrix[a] - matrix[b]) / 2
-    results = [_combine(k, row, vectors) for row in matrix]
-    for a, b in pairs:
-        results[a], results[b] = k.let(results[a] + results[b]), k.let(results[a] - results[b])
-    return results
-
-
-def _mirrored(rows: np.ndarray) -> list[tuple[int, int]]:
-    pairs = [(a, a + 1) for a in range(1, len(rows) - 1, 2)]
-    return [
-        (a, b)
-        for a, b in pairs
-        if np.array_equal(abs(rows[a]), abs(rows[b])) and np.count_nonzero(rows[a]) > 2
-    ]
-
-
-def _combine(k: Writer, factors: np.ndarray, vectors: Sequence[Expr]) -> Expr:
-    parts = sorted(
-        ((float(f), v) for f, v in zip(factors, vectors, strict=True) if f), key=lambda p: p[0] != 1
-    )
-    (factor, total), *rest = parts
-    total = total if factor == 1 else total * like(factor, total)
-    for factor, vector in rest:
-        if abs(factor) == 1:
-            total = total + vector if factor == 1 else total - vector
-        else:
-            total = vector * like(factor, vector) + total
-    return k.let(total)
