@@ -233,6 +233,11 @@ class Epilogue:
     def arguments(self) -> list[Argument]:
         return [term.argument for term in self.root.walk() if term.argument is not None]
 
+    @property
+    def is_long(self) -> bool:
+        """Whether it has a polynomial, each step of which waits for the last."""
+        return any(term.op in ("erf", "exp", "sigmoid", "tanh") for term in self.root.walk())
+
     def store(self, k: KernelWriter, row: Expr, column: Expr, anchor: Expr) -> None:
         """Finish a vector of the anchor's values, and write it to the group's output."""
         value = self.evaluate(k, self.root, row, column, lanes_of(anchor), {ANCHOR: k.let(anchor)})

@@ -71,12 +71,13 @@ class Product:
         finish: Callable[[Expr, Expr, Expr, Expr], None],
         loop: Loop | None = None,
         expect: Callable[[Expr, Expr, Expr], None] | None = None,
+        by_rows: bool = False,
     ) -> None:
         """`finish(batch, row, column, vector)` receives the sums that `accumulate` has made.
 
         `expect(batch, row, column)` is told of each cache line of them before they are made. Where
         `packed` is a list, each of the batch has its own weights and code, and `batch` is a number.
-        `loop` goes over the tiles, in place of a parallel loop.
+        `loop` goes over the tiles, in place of a parallel loop. `by_rows` is that of `drain`.
         """
         tile = self.tile
         down, across = ceil_div(self.rows, tile.rows), ceil_div(self.columns, tile.columns)
@@ -109,7 +110,7 @@ class Product:
                             expect(batch, row + r, column + c)
                     sums = Accumulators(k, tile, rows, columns)
                     accumulate(TileWork(sums, batch, row, panel, ahead, column))
-                    sums.drain(lambda r, c, vector: finish(batch, row + r, column + c, vector))
+                    sums.drain(lambda r, c, v: finish(batch, row + r, column + c, v), by_rows)
 
                 def across_columns(rows: int) -> None:
                     k.split(column_tile, self.columns, tile.columns, functools.partial(body, rows))

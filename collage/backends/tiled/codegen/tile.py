@@ -32,6 +32,7 @@ from collage.targets.cpu.target import CpuTarget
 LINE = 16  # floats in a cache line
 _MOST_ROWS, _MOST_VARYING_ROWS, _MOST_VECTORS = 14, 8, 8
 _LONGEST_SUM, _BLOCK = 4096, 512  # terms in one go, and in each block of more
+_MOST_JOINED = 4  # vectors
 _STRETCH = 32  # bytes
 _FMA_IN_FLIGHT = 8  # two units, four cycles each
 
@@ -170,8 +171,18 @@ class Accumulators:
             for at, total in enumerate(sums):
                 total.set(change(row, at, total.get()))
 
-    def drain(self, finish: Callable[[int, int, Expr], None]) -> None:
-        """Call `finish(row, column, vector)` with each of the sums."""
+    def drain(self, finish: Callable[[int, int, Expr], None], by_rows: bool = False) -> None:
+        """Call `finish(row, column, vector)` with each of the sums.
+
+        With `by_rows`, a short row is one vector. Its parts then go through a long chain of
+        arithmetic side by side, and none waits for its own last step.
+        """
+        if by_rows and 1 < self.vectors <= _MOST_JOINED and set(self._kept) == {self._lanes}:
+            for row, sums in enumerate(self._sums):
+                finish(
+                    row, 0, self._k.let(shuffle([s.get() for s in sums], range(sum(self._kept))))
+                )
+            return
         for row, sums in enumerate(self._sums):
             for at, (total, kept) in enumerate(zip(sums, self._kept, strict=True)):
                 finish(row, at * self._lanes, narrow(total.get(), kept))

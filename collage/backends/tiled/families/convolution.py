@@ -159,7 +159,7 @@ class Direct:
             epilogue.prefetch(k, row, group * product.columns + column)
 
         tile = functools.partial(accumulate, k, product, geometry, image, zeros)
-        product.write(k, k[self.packed], tile, finish, expect=expect)
+        product.write(k, k[self.packed], tile, finish, expect=expect, by_rows=epilogue.is_long)
 
 
 FAMILY = Family(in_each_format(variants), rules=[_RULE])

@@ -137,7 +137,8 @@ def _multiply(
     def expect(member: int, row: Expr, column: Expr) -> None:
         epilogues[member].prefetch(k, row, column)
 
-    product.write(k, [k[weight] for weight in packed], accumulate, finish, expect=expect)
+    weights, long = [k[weight] for weight in packed], any(each.is_long for each in epilogues)
+    product.write(k, weights, accumulate, finish, expect=expect, by_rows=long)
 
 
 def _batched(
