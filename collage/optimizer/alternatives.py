@@ -35,6 +35,7 @@ from collage.workers.progress import Progress
 
 _WORTH_PLACING = 0.03  # of the time
 _FAR_LESS = 0.6  # of the work
+_CLEAR = 1.5  # a speed-up that, on two calls, needs no more
 _MOST_CALLS, _ROUNDS = 4, 9
 _INTERRUPTED = "the search was interrupted"
 
@@ -222,6 +223,8 @@ def _speedup(built: Built, over: Built, original: Run) -> float:
             raise NotImplementedError(f"in its race, a module had {fault}")
         else:
             times.append((old.ms, new.ms))
+        if real and len(times) > 1 and all(old > _CLEAR * new for old, new in times):
+            break
     if all(old == new for old, new in times):
         raise NotImplementedError("its guard refuses the calls that it was raced on")
     if real:

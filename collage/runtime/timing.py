@@ -15,7 +15,7 @@ _LONG_MS = 100.0  # and one this long gains nothing from a call that warms up
 _CALLS_A_TURN, _SHORTEST_TURN, _LONGEST_TURN = 50, 0.004, 0.06
 _YARD = 192
 YARDSTICK_WORK = 2 * _YARD**3
-_TELLING_ROUNDS = 4
+_TELLING_ROUNDS, _TELLING_LONG_ROUNDS = 4, 2
 _BEHIND, _LEVEL = 1.03, 1.01  # times the leader's time: in every round, and in the median
 
 
@@ -103,10 +103,11 @@ def race(calls: Sequence[Callable[[], object]], rounds: int, seconds: float) -> 
 
     def close(medians: dict[int, list[float]]) -> list[int]:
         leader = min(medians.values(), key=np.median)
-        unsure = len(leader) < 3 and min(leader) < _LONG_MS
+        short = min(leader) < _LONG_MS
+        unsure = len(leader) < 3 and short
         limit = (3.0 if unsure else 1.5) * np.median(leader)
         left = [index for index, times in medians.items() if min(times) < limit]
-        if len(leader) < _TELLING_ROUNDS:
+        if len(leader) < (_TELLING_ROUNDS if short else _TELLING_LONG_ROUNDS):
             return left
         ratios = {index: np.divide(medians[index], leader) for index in left}
         left = [index for index in left if min(ratios[index]) < _BEHIND]

@@ -34,7 +34,7 @@ QUESTIONS = {
     "Answering": "Why is the sky blue?",
 }
 COPYING = f"{TEXT}\n\n{TEXT}\n\n"  # asked in a chat, so small a model rewords a text
-TOKENS = 90  # a sentence of introduction, and the text
+TOKENS = 90
 WHISPER, START, END = "openai/whisper-tiny", [50258, 50259, 50359, 50363], 50257
 
 

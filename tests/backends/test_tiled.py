@@ -1,15 +1,17 @@
 """Optimizing checks every variant against the reference, so no failure means all are right."""
 
+import itertools
 import math
 import platform
 
 import numpy as np
 import operators
 import pytest
-from models import Text, failures, optimized, parse, placed
+from models import Text, expected, failures, normal, optimized, parse, placed
 
 import collage
 from collage.backends import registry
+from collage.backends.tiled import Tiled
 from collage.optimizer.candidates.catalog import Catalog
 from collage.optimizer.frontend.importer import import_model
 from collage.optimizer.frontend.job import prepare
@@ -56,6 +58,100 @@ def test_three_by_three_has_winograd_and_direct_variants():
     names = variants(optimized(t.model(), t.inputs, backends="tvm-tiled"))
     assert len({name.split(",")[0] for name in names if "winograd" in name}) >= 2
     assert any("winograd" not in name for name in names)
+
+
+def test_long_windows_have_a_winograd_variant_along_one_axis():
+    listing = collage.optimize(operators.long_windows().model(), backends="tvm-tiled", dry_run=True)
+    assert len({c["nodes"][0] for c in listing["candidates"] if "along" in c["variant"]}) == 5
+
+
+class Favouring(Tiled):
+    """Its candidates that have a word in their pattern or variant always win."""
+
+    def __init__(self, word):
+        super().__init__()
+        self.word = word
+
+    def cost(self, match, variant, measured_ms):
+        return measured_ms / (1000 if self.word in match.pattern + variant.name else 1)
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"), [(3, 1, 1), (7, 1, 2), (11, 1, 1), (7, 2, 1), (10, 3, 1)]
+)
+def test_winograd_along_one_axis_serves_any_length_and_leaks_nothing(taps, stride, dilation):
+    settings = f"pads=[{taps * dilation // 2},{taps * dilation}], strides=[{stride}]"
+    text = f"g (float[b,96,n] x) => (y) {{ y = Conv<{settings}, dilations=[{dilation}]>(x, w) }}"
+    model = parse(text, w=normal(160, 96, taps) / 17)
+    options = {"dims": "b=1..3 n=1..700", "inputs": [{"x": normal(1, 96, 600)}]}
+    module = collage.optimize(model, backends=[Favouring("along")], **options)
+    assert "along" in str([group["variant"] for group in module.report["groups"]])
+
+    def check(x):
+        got, wanted = module.run({"x": x})["y"], expected(model, {"x": x})["y"]
+        finite = np.isfinite(wanted)
+        np.testing.assert_array_equal(np.isfinite(got), finite)
+        scale = np.maximum(np.abs(np.where(finite, wanted, 0)).max(1, keepdims=True), 1)
+        assert np.all((np.abs(got - wanted) <= 1e-4 * scale)[finite])  # at each position
+
+    for length in (*range(1, 40), 191, 192, 193, 700):
+        check(normal(1 + length % 3, 96, length))
+    x, odd = normal(2, 96, 600), (8, 14, 20, 60, -9999, 1e20, np.nan, np.inf)
+    with np.errstate(invalid="ignore"):
+        for at, value in itertools.product((0, *range(300, 324), 599), odd):
+            check(np.where(np.arange(600) == at, np.float32(value), x))
+    assert module.stats["fallback_calls"] == module.stats["guarded_calls"] == 0
+
+
+def test_a_video_with_a_cut_to_black_is_right_in_every_frame():
+    model = parse(
+        "g (float[2,3,13,18,17] x) => (y) { y = Conv<pads=[3,2,1,3,2,1], strides=[1,2,2]>(x, w) }",
+        w=normal(64, 3, 7, 5, 5),
+    )
+    module, x = collage.optimize(model, backends=[Favouring("along")]), normal(2, 3, 13, 18, 17)
+    assert "along" in str([group["variant"] for group in module.report["groups"]])
+    for dark in (np.s_[1, :, 4:], np.s_[0, :, :, :9], np.s_[..., 7:]):
+        (cut := 1e6 * x)[dark] = 0
+        got, wanted = module.run({"x": cut})["y"], expected(model, {"x": cut})["y"]
+        assert np.all(np.abs(got - wanted) <= 1e-4 * np.abs(wanted).max(1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("opset", "groups", "terms", "text"),
+    [
+        (17, 12, 12, "n = InstanceNormalization(c, g, s)"),
+        (21, 4, 12, "n = GroupNormalization<num_groups=4>(c, g, s)"),
+        (17, 4, 4, "r = Reshape(c, by) i = InstanceNormalization(r, g, s) n = Reshape(i, z)"),
+    ],
+)
+def test_images_of_any_size_are_normalized_with_their_channels_last(opset, groups, terms, text):
+    text = f"g (float[b,12,h,w] x) => (y) {{ c = Conv(x, k) z = Shape(c) {text} y = Conv(n, k) }}"
+    weights = {"g": normal(terms), "s": normal(terms, seed=1), "by": np.array([0, 4, -1])}
+    model = parse(text, opset, k=np.eye(12, dtype="f")[..., None, None], **weights)
+    module = collage.optimize(
+        model, backends=[Favouring("normalization")], dims="b=1..3 h=1..90 w=1..90"
+    )
+    assert (failures(module), placed(module)["n"]) == ([], "tvm-tiled")
+    for batch, height, width, offset in [
+        (1, 1, 1, 0),
+        (3, 5, 7, 0),
+        (2, 90, 89, 0),
+        (2, 61, 3, 300),
+    ]:
+        x = normal(batch, 12, height, width) + np.float32(offset)
+        by_group = x.astype(float).reshape(batch, groups, -1)
+        centred = by_group - by_group.mean(-1, keepdims=True)
+        unit = (centred / np.sqrt(centred.var(-1, keepdims=True) + 1e-5)).reshape(x.shape)
+        gain, shift = (np.repeat(weights[name], 12 // terms)[:, None, None] for name in "gs")
+        np.testing.assert_allclose(module.run({"x": x})["y"], unit * gain + shift, atol=1e-4)
+
+
+def test_casts_that_change_nothing_do_not_split_attention():
+    text = """g (float[2,9,8] q, float[2,8,9] k, float[2,9,8] v) => (y) {
+        s = MatMul(q, k)  w = Softmax(s)  a = Cast<to=1>(w)  b = Cast<to=1>(a)
+        y = MatMul(b, v) }"""
+    listing = collage.optimize(parse(text), backends="tvm-tiled", dry_run=True)
+    assert list("swaby") in [c["nodes"] for c in listing["candidates"]]
 
 
 def test_two_by_two_and_transposed_windows_of_two_strides_have_winograd_variants():

@@ -1,6 +1,7 @@
 """A convolution as a product: each row is the patch of one output pixel, read where it lies."""
 
 import math
+from collections.abc import Iterable, Sequence
 
 from tvm import tirx
 
@@ -8,7 +9,7 @@ from collage.backends.shared.numbers import Expr
 from collage.backends.tiled.codegen.frame import KernelWriter
 from collage.backends.tiled.codegen.geometry import Geometry, inside
 from collage.backends.tiled.codegen.product import Product, TileWork
-from collage.backends.tiled.codegen.writer import Pointer, least, neighbours, ravel, unravel
+from collage.backends.tiled.codegen.writer import Pointer, neighbours, ravel, unravel
 
 
 def accumulate(
@@ -19,11 +20,11 @@ def accumulate(
     zeros: Pointer | None,
     work: TileWork,
     sparse: bool = False,
-    overruns: bool = False,
+    pixels: Iterable[Sequence[Expr]] | None = None,
 ) -> None:
     """One tile. Padding is read from `zeros`, unless the image has its own.
 
-    If it `overruns`, its last rows may be past the last image. Their sums then mean nothing.
+    `pixels` gives each row's image and position, where the rows are not simply a run of results.
     """
     axes, channels, rows = geometry.axes, geometry.channels, range(work.sums.rows)
     run = channels // geometry.groups
@@ -36,7 +37,7 @@ def accumulate(
             ahead = work.ahead and work.ahead.after(done)
             work.sums.multiply(pointers, work.panel + done * width, depth, width, 1, ahead)
 
-    if geometry.pointwise and not overruns:
+    if geometry.pointwise and pixels is None:
         first = k.pin(image + work.row * channels)
         multiply([first + row * channels for row in rows], 0, product.depth)
         return
@@ -44,10 +45,9 @@ def accumulate(
     if zeros is None and geometry.groups == 1 and axes[-1].dilation == 1:
         run, window = run * window[-1], (*window[:-1], 1)
     corners = []
-    for batch, *position in neighbours(k, work.row, len(rows), geometry.outs):
+    for batch, *position in pixels or neighbours(k, work.row, len(rows), geometry.outs):
         corner = [k.let(axis.source(at, 0)) for axis, at in zip(axes, position, strict=True)]
-        number = least(batch, geometry.batch - 1) if overruns else batch
-        corners.append((corner, k.let(ravel([number, *corner], geometry.sizes) * channels)))
+        corners.append((corner, k.let(ravel([batch, *corner], geometry.sizes) * channels)))
     with k.loop(math.prod(window)) as tap:
         shifts = [k.let(at * a.dilation) for a, at in zip(axes, unravel(tap, window), strict=True)]
         shifted = k.pin(image + ravel([0, *shifts], geometry.sizes) * channels)

@@ -58,7 +58,7 @@ def _scaled(x: Shape) -> Shape:
 
 def _cast(x: Shape) -> Shape:
     """Models that may run in float16 cast around their softmax, even from float32 to float32."""
-    return op("astype")(x) | x
+    return op("astype")(once := op("astype")(x)) | once | x
 
 
 def _attend(query: Shape, key: Shape, value: Shape) -> Shape:

@@ -49,7 +49,9 @@ def variants(
         return
     words = weights.packed.words()
     words = words.reshape(1, columns, count * words.shape[2]).transpose(0, 2, 1)
-    tallest = _ROWS_BY_HALVES if microkernel.by_halves else (cpu.registers - 8) // (2 * _VECTORS)
+    tallest = max(
+        (cpu.registers - 8) // (2 * _VECTORS), _ROWS_BY_HALVES if microkernel.by_halves else 1
+    )
     height = int(min(tallest, bounds(rows)[1]))
     tile = Tile(height, min(_VECTORS, ceil_div(columns, cpu.lanes)), cpu.lanes)
 

@@ -286,12 +286,14 @@ class _Kernel:
                 for at, value in enumerate(ends):
                     finish(row, own.depth + at, value)
             self._mix(k, scores, stride, each, values, count, finish)
-        extents = index(own.batch), tokens, own.kv_heads, each
-        with k.loop(math.prod(extents)) as row:
-            item, token, shared, at = map(k.let, unravel(row, extents))
-            task = (item * own.kv_heads + shared) * slots * tokens + token
-            first, into = k.pin(partial + (task * each + at) * size), k[self.outputs[0]]
-            self._join(k, first, tokens * each * size, parts_of(token), into + row * own.depth)
+        with k.loop(index(own.batch)) as item, k.loop(tokens) as token:
+            parts, count = parts_of(token), own.kv_heads * each
+            results = k.pin(k[self.outputs[0]] + (item * tokens + token) * count * own.depth)
+            with k.loop(count) as row:
+                shared, at = map(k.let, unravel(row, (own.kv_heads, each)))
+                task = (item * own.kv_heads + shared) * slots * tokens + token
+                first = k.pin(partial + (task * each + at) * size)
+                self._join(k, first, tokens * each * size, parts, results + row * own.depth)
 
     def _join(
         self, k: KernelWriter, first: Pointer, step: Expr, parts: Expr, into: Pointer

@@ -3,14 +3,16 @@
 A long window is cut into chunks as long as a tile, so that each chunk reads the transform of a
 later tile. A stride or a dilation deals the pixels out to phases, each with its own tiles. Every
 plane of the transform is then an ordinary convolution, with a shorter window on that axis.
-The guard is as in `winograd.py`.
+
+Pixels outside a window cancel only up to rounding. So a tile that is far larger than one of its
+windows, or is not finite, is computed directly. Sound has such tiles wherever a silence ends.
 """
 
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tvm import tirx
@@ -35,19 +37,22 @@ from collage.backends.tiled.codegen.writer import (
     ceil_div,
     div,
     index,
+    least,
     mod,
+    neighbours,
     ravel,
     round_up,
     shuffle,
     unravel,
 )
-from collage.backends.tiled.formats.base import Operands
+from collage.backends.tiled.formats.table import FLOAT32
 from collage.graph.sizes import expected_top, samples
 from collage.runtime.packing import Weight
 from collage.runtime.sizes import MOST_FOUND_ELEMENTS
 from collage.targets.cpu.target import CpuTarget
 
-_MOST_CONTRAST = 100  # a tile's norm over one window's, at which about 1e-4 of a result leaks in
+_MOST_CONTRAST = {3: 64, 4: 64, 5: 32, 6: 24, 7: 18, 8: 12}
+"""By a tile's inputs: its norm over one window's, up to which 1e-4 of a result leaks at worst."""
 _FEWEST_FILTERS = 16
 _WORTH = 0.8  # of the direct method's effort
 _BLOCK = 48  # tiles, whose sums wait in the cache for their transform
@@ -137,21 +142,41 @@ def variants(
     tiles = samples(math.prod(cut.plane.outs))[0]
     block = ceil_div(tiles, round_up(ceil_div(tiles, _BLOCK), cpu.threads))
     (tile,) = best_tiles(block, g.filters, cpu, 1)
-    depth, down = cut.plane.taps * g.channels, ceil_div(block, tile.rows)
-    product = Product(cut.span, down * tile.rows, depth, g.filters, tile, down)
-    packed = cut.packed(weight, tile)
+    (plain,) = best_tiles(cut.size, g.filters, cpu, 1)
+    products = (
+        _product(cut.span, round_up(block, tile.rows), cut.plane, tile),
+        _product(1, cut.size, g, plain),
+    )
+    operands = FLOAT32.for_image(frame.group, source, g, weight)
+    assert operands
+    weights = cut.packed(weight, tile), panels(operands.weights[0], plain)
 
     def write(k: KernelWriter) -> None:
-        whole, image, _ = Operands(()).image(k, g, k[source], planar, tile)
-        _Kernel(k, replace(cut, whole=whole), product, epilogue).write(image, k[packed])
+        whole, image, _ = operands.image(k, g, k[source], planar, tile)
+        kernel = _Kernel(k, replace(cut, whole=whole), image, *products, epilogue)
+        kernel.write(k[weights[0]], k[weights[1]])
 
-    name = f"winograd {cut.size} along {cut.number + 2}, {tile} by {product.rows}"
-    yield frame.variant(name, [source, packed, *epilogue.arguments], write, guards=True)
+    name = f"winograd {cut.size} along {cut.number + 2}, {tile} by {products[0].rows}"
+    yield frame.variant(name, [source, *weights, *epilogue.arguments], write)
+
+
+def _product(batch: int, rows: int, g: Geometry, tile: Tile) -> Product:
+    return Product(batch, rows, g.taps * g.channels, g.filters, tile, ceil_div(rows, tile.rows))
 
 
 class _Kernel:
-    def __init__(self, k: KernelWriter, cut: _Cut, product: Product, epilogue: Epilogue) -> None:
-        self._k, self._cut, self._product, self._epilogue = k, cut, product, epilogue
+    def __init__(
+        self,
+        k: KernelWriter,
+        cut: _Cut,
+        image: Pointer,
+        product: Product,
+        direct: Product,
+        epilogue: Epilogue,
+    ) -> None:
+        """`product` is for a block of tiles in every plane, and `direct` for one tile's results."""
+        self._k, self._cut, self._image, self._epilogue = k, cut, image, epilogue
+        self._product, self._direct = product, direct
         pixels, channels = math.prod(cut.plane.sizes), cut.whole.channels
         # An odd count of lines spreads the planes over the cache's sets.
         self._data_plane, self._sums_plane = (
@@ -162,30 +187,35 @@ class _Kernel:
         self._squares = k.scratch(pixels * WIDEST)
         """For each tile of the input, the sum of squares of each of its pixels."""
 
-    def write(self, image: Pointer, packed: Pointer) -> None:
+    def write(self, packed: Pointer, plain: Pointer) -> None:
         k, plane, block = self._k, self._cut.plane, self._product.rows
         *lines, length = plane.sizes if len(plane.axes) > 1 else (*plane.sizes, 1)
         with k.parallel(math.prod(lines)) as line:
             outer = [k.let(at) for at in unravel(line, lines)]
             with k.loop(length) as last:
                 position = [*outer, last][: len(plane.sizes)]
-                self._transform_input(image, position, k.let(line * length + last))
+                self._transform_input(position, k.let(line * length + last))
         total = k.let(math.prod(plane.outs))
         with k.parallel(ceil_div(total, block)) as task:
             first, sums = k.let(task * block), k.scratch(self._cut.span * self._sums_plane)
             self._multiply(packed, first, total, sums)
             with k.loop(block) as at, k.when(inside([first + at], [total])):
                 position = [k.let(n) for n in unravel(first + at, plane.outs)]
-                self._guard(position)
-                self._transform_output(position, k.pin(sums + at * plane.filters))
+                where, number = list(position), self._cut.number + 1
+                where[number] = k.let(self._cut.first(where[number], self._cut.axis.dilation))
+                level = k.let(self._is_level(position, where[number]))
+                with k.when(level):
+                    self._transform_output(where, k.pin(sums + at * plane.filters))
+                with k.when(tirx.Not(level)):
+                    self._compute_directly(where, plain)
 
-    def _transform_input(self, image: Pointer, position: Sequence[Expr], tile: Expr) -> None:
+    def _transform_input(self, position: Sequence[Expr], tile: Expr) -> None:
         k, cut, g, axis = self._k, self._cut, self._cut.whole, self._cut.axis
         phases, where = axis.stride * axis.dilation, list(position)
         where[cut.number + 1] = start = k.let(
             cut.first(where[cut.number + 1], phases) - axis.before
         )
-        corner = k.pin(image + ravel(where, g.sizes) * g.channels)
+        corner = k.pin(self._image + ravel(where, g.sizes) * g.channels)
         step = phases * math.prod(g.sizes[cut.number + 2 :]) * g.channels
         pixels = [
             k.choose(inside([start + n * phases], [axis.size]), corner + n * step, self._zeros)
@@ -209,20 +239,52 @@ class _Kernel:
 
     def _multiply(self, packed: Pointer, first: Expr, total: Expr, sums: Pointer) -> None:
         k, product, g = self._k, self._product, self._cut.plane
-        zeros = self._zeros if any(axis.padded for axis in g.axes) else None
 
         def accumulate(work: TileWork) -> None:
             image, row = self._data + work.batch * self._data_plane, k.let(first + work.row)
             with k.when(inside([row], [total])):
-                own = replace(work, batch=0, row=row)
-                patches.accumulate(k, product, g, image, zeros, own, overruns=True)
+                run = neighbours(k, row, work.sums.rows, g.outs)  # which may go past the end
+                tiles = ([least(batch, g.batch - 1), *rest] for batch, *rest in run)
+                self._accumulate(product, g, image, work, tiles)
 
         def finish(plane: Expr, row: Expr, column: Expr, vector: Expr) -> None:
             k.store(sums + (plane * self._sums_plane + row * g.filters + column), vector)
 
         product.write(k, packed, accumulate, finish, k.loop)
 
-    def _guard(self, position: Sequence[Expr]) -> None:
+    def _compute_directly(self, first: Sequence[Expr], packed: Pointer) -> None:
+        k, cut, g, axis = self._k, self._cut, self._cut.whole, self._cut.axis
+        before, (start, *after) = first[: cut.number + 1], first[cut.number + 1 :]
+
+        def accumulate(work: TileWork) -> None:
+            along = (start + (work.row + row) * axis.dilation for row in range(work.sums.rows))
+            pixels = ([*before, least(at, axis.out - 1), *after] for at in along)
+            self._accumulate(self._direct, g, self._image, work, pixels)
+
+        def finish(_: Expr, row: Expr, column: Expr, vector: Expr) -> None:
+            self._store(first, row, column, vector)
+
+        self._direct.write(k, packed, accumulate, finish, k.loop)
+
+    def _accumulate(
+        self,
+        product: Product,
+        g: Geometry,
+        image: Pointer,
+        work: TileWork,
+        pixels: Iterable[Sequence[Expr]],
+    ) -> None:
+        zeros = self._zeros if any(axis.padded for axis in g.axes) else None
+        patches.accumulate(self._k, product, g, image, zeros, replace(work, batch=0), pixels=pixels)
+
+    def _store(self, first: Sequence[Expr], number: Expr, column: Expr, vector: Expr) -> None:
+        """One of the results of the tile that starts at `first`, unless it is past the end."""
+        cut, where = self._cut, list(first)
+        where[cut.number + 1] += number * cut.axis.dilation
+        with self._k.when(inside([where[cut.number + 1]], [cut.axis.out])):
+            self._epilogue.store(self._k, ravel(where, cut.whole.outs), column, vector)
+
+    def _is_level(self, position: Sequence[Expr], start: Expr) -> Expr:
         """By sums of squares, which a NaN or an infinity reaches too. A lane is a window."""
         k, cut, axis = self._k, self._cut, self._cut.axis
 
@@ -237,14 +299,11 @@ class _Kernel:
             whole = k.let(whole + squares)
             for tap in range(count):
                 windows = k.let(windows + shuffle([squares, nothing], range(tap, tap + WIDEST)))
-        blank = like(cut.whole.taps * cut.whole.channels, windows)  # a blank window counts as ones
-        windows = tirx.Select(windows > nothing, windows, blank)
-        start = k.let(cut.first(position[cut.number + 1], axis.dilation))
         end = tirx.min(index(axis.out), index(start + cut.size * axis.dilation))
         real = tirx.Ramp(index(start), index(axis.dilation), WIDEST) < tirx.Broadcast(end, WIDEST)
         smallest = folded(k, minimum, k.let(tirx.Select(real, windows, like(math.inf, windows))))
         total = folded(k, operator.add, whole)
-        k.require(tirx.all(total * _MOST_CONTRAST**-2 <= smallest, total < math.inf))
+        return tirx.all(total * _MOST_CONTRAST[cut.span] ** -2 <= smallest, total < math.inf)
 
     def _squares_under(self, position: Sequence[Expr], taps: Sequence[int]) -> Expr:
         """Added up over this run of a plane's taps, and over all those of its other axes."""
@@ -266,17 +325,14 @@ class _Kernel:
         add([])
         return total.get()
 
-    def _transform_output(self, position: Sequence[Expr], sums: Pointer) -> None:
-        k, cut, g, axis = self._k, self._cut, self._cut.whole, self._cut.axis
-        where, step = list(position), axis.dilation * math.prod(g.outs[cut.number + 2 :])
-        where[cut.number + 1] = start = k.let(cut.first(where[cut.number + 1], axis.dilation))
-        corner, matrix = k.let(ravel(where, g.outs)), matrices(cut.size, cut.side)[2]
+    def _transform_output(self, first: Sequence[Expr], sums: Pointer) -> None:
+        k, cut = self._k, self._cut
+        matrix = matrices(cut.size, cut.side)[2]
 
         def filters(at: Expr, count: int) -> None:
             planes = (sums + (plane * self._sums_plane + at) for plane in range(cut.span))
             values = transformed(k, matrix, [k.let(plane.load(count)) for plane in planes])
-            for n, value in enumerate(values):
-                with k.when(inside([start + n * axis.dilation], [axis.out])):
-                    self._epilogue.store(k, corner + n * step, at, value)
+            for number, value in enumerate(values):
+                self._store(first, number, at, value)
 
-        k.vectors(g.filters, self._product.tile.lanes, filters)
+        k.vectors(cut.whole.filters, self._product.tile.lanes, filters)
