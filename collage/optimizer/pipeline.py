@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from collage.backends import registry
+from collage.backends.api import Bounds
 from collage.cache import Cache
 from collage.errors import CheckError, OptionError, UnavailableError
 from collage.graph import integers, sizes
@@ -37,7 +39,7 @@ from collage.optimizer.measure.stored_errors import StoredErrors
 from collage.optimizer.measure.trials import TrialMaker
 from collage.optimizer.measure.untuned_reference import RelaxReference, UntunedReference
 from collage.optimizer.measure.yardstick import Yardstick
-from collage.optimizer.placement import forecast, plain, ranges, replay, shortlist
+from collage.optimizer.placement import fainter, forecast, plain, ranges, replay, shortlist
 from collage.optimizer.placement.blame import blame
 from collage.optimizer.placement.bodies import BodyPlacer
 from collage.optimizer.placement.levels import Search
@@ -81,6 +83,8 @@ class _Budgeted:
     calibration: Calibrator
     precision: PrecisionPlacer
     held_out: HeldOut
+    usual: Mapping[str, Bounds]
+    """What the inputs are like on the user's calls."""
 
 
 class Run:
@@ -163,6 +167,7 @@ class Run:
                 calibrator,
                 PrecisionPlacer(budget, layers, whole, progress),
                 HeldOut(budget, job.held_out, real, self.checks.reference, graph.model.outputs),
+                lowering.usual,
             )
 
     def find(self, groups: list[dict[str, Any]] | None = None, sparing: bool = False) -> Built:
@@ -224,6 +229,9 @@ class Run:
         if outcome.fault:
             self._reject(placements, outcome.fault)
         elif entered:  # which would have kept made-up calls from the kernels
+            if narrow and (own := self._budgeted):
+                whole = own.precision.whole
+                lowering.usual = fainter.allowed(own.usual, placements, own.held_out, whole)
             outcome = verify(contents := self._build(spans, winner, safe, saved=True), *parts)
         return contents, outcome
 

@@ -25,6 +25,7 @@ _FAR_BEHIND = 3.0
 _HOPELESS, _LONG_MS = 10.0, 200.0  # times a rival's first call, and what is worth not repeating
 _HICCUP_MS = 8.0  # what one call can lose to another process, and so no proof of being slow
 _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS_EACH = 5, 25, 0.02
+_PIECES_ROUNDS = 3  # its calls are long, and the sizes differ little
 _STEADY_SECONDS = 0.04
 
 
@@ -258,7 +259,7 @@ def race_pieces(contents: archive.Contents, call: Arrays, limits: list[int]) -> 
         module._cut_at(elements)
         module.run(call)
 
-    rounds = timing.race([functools.partial(run, each) for each in limits], _MIN_ROUNDS, 0.0)
+    rounds = timing.race([functools.partial(run, each) for each in limits], _PIECES_ROUNDS, 0.0)
     return list(map(statistics.median, rounds))
 
 

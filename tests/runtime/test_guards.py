@@ -8,6 +8,7 @@ from models import assert_same, expected, failures, normal, parse, placed
 import collage
 from collage.backends.tiled import Tiled
 from collage.errors import GuardFailed
+from collage.optimizer.placement import plain
 
 NAN, INF = np.nan, np.inf
 
@@ -116,6 +117,46 @@ def test_hidden_keys_and_values_do_not_set_attentions_scale():
     if not found:
         pytest.skip("this CPU has no products of 16-bit integers")
     assert max(error(got, want) for _, got, _, want in found) < 1e-3
+
+
+@pytest.mark.parametrize(("loudness", "guarded"), [(0, 0), (3, 3)])
+def test_fainter_inputs_stay_narrow_as_far_as_the_budget_holds(loudness, guarded):
+    """A hum that is added and taken off again leaves its rounding, however faint the input is."""
+    weight, hum = normal(64, 64) / 8, loudness * normal(32, 64, seed=99)
+    text = "g (float[32,64] x) => (y) { a = Add(x, hum)  b = MatMul(a, w)  y = Sub(b, echo) }"
+    model = parse(text, w=weight, hum=hum, echo=hum @ weight)
+    calls = [{"x": normal(32, 64, seed=seed)} for seed in range(16)]
+    loose = quick(model, Eager(), inputs=calls, max_error=0.3, precision="int8")
+    most = 1.6 * loose.report["budget"]["error"] if guarded else 0.3
+    module = quick(model, Eager(), inputs=calls, max_error=most, precision="int8")
+    assert module.report["budget"]["error"] > 1e-5
+    for seed in range(20, 23):
+        call = {"x": 0.3 * normal(32, 64, seed=seed)}
+        got, wanted = module.run(call)["y"], expected(model, call)["y"]
+        assert np.linalg.norm(got - wanted) <= most * np.linalg.norm(wanted)
+    assert module.stats["guarded_calls"] == guarded
+
+
+def test_a_backends_plain_kernel_is_tried_where_anothers_is_measured(monkeypatch):
+    class Ahead(Tiled):
+        def cost(self, match, variant, measured_ms):
+            return measured_ms / (1e6 if variant.guards else 1e3)
+
+    found, place = [], plain.place
+
+    def as_if_passed_over(placer, placements):
+        known = placer.measurer.known
+        with monkeypatch.context() as patch:
+            patch.setattr(placer.measurer, "known", lambda c: c.backend.name == "tvm" and known(c))
+            solve = placer.solve
+            patch.setattr(placer, "solve", lambda *a, **k: patch.undo() or solve(*a, **k))
+            found.append(place(placer, placements))
+        return found[-1]
+
+    monkeypatch.setattr(plain, "place", as_if_passed_over)
+    model = parse("g (float[1,32,31,32] x) => (y) { y = Conv(x, w) }", w=normal(32, 32, 3, 3))
+    collage.optimize(model, backends=[Ahead(), "tvm"], threads=1)
+    assert {candidate.backend.name for candidate in found[-1].candidates} == {"tvm-tiled"}
 
 
 def test_a_budget_holds_on_inputs_unlike_the_calibration():

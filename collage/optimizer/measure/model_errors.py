@@ -11,6 +11,7 @@ from collage.optimizer.lower.build import Builder, BuildError
 from collage.optimizer.measure.isolation import TrialRunner, timeout
 from collage.optimizer.measure.stored_errors import StoredErrors
 from collage.optimizer.measure.trials import TrialMaker
+from collage.runtime.jobs import Check
 from collage.runtime.spec import Arrays
 from collage.workers.process import WorkerError
 
@@ -46,15 +47,15 @@ class ModelErrors:
             if usual and mean is not None and cautious is not None:
                 self._known[own] = Error(mean, cautious)
             else:
-                self._known[own] = error = self._measure(candidates)
+                real = set(map(id, self._calls))
+                checks = [check for check in self._checks.calls if id(check[0]) in real]
+                self._known[own] = error = self.on(checks, candidates)
                 if usual:
                     self._stored.put(error.mean, "mean", key)
                     self._stored.put(error.cautious, "cautious", key)
         return self._known[own]
 
-    def _measure(self, candidates: Sequence[Candidate]) -> Error:
-        real = set(map(id, self._calls))
-        checks = [check for check in self._checks.calls if id(check[0]) in real]
+    def on(self, checks: Sequence[Check], candidates: Sequence[Candidate]) -> Error:
         calls = [(inputs, self._checks.sizes(inputs)) for inputs, _, _ in checks]
         try:
             trial = self._maker.of_model(self._builder.model(candidates), checks[0], calls[0][1])

@@ -33,8 +33,8 @@ def place(placer: Placer, placements: Sequence[Placement]) -> Placement | None:
                 left = [c for c in left if not isinstance(c.backend, Engine)] or left * smaller
             known = [c for c in left if placer.measurer.known(c)]
             own = [c for c in left if c.backend.name != UNTUNED and c.group.members <= nodes]
-            firsts = {(c.group, *c.layouts): c for c in reversed(own or left)}
-            measured = {(c.group, *c.layouts) for c in known}
+            firsts = {_place(c): c for c in reversed(own or left)}
+            measured = set(map(_place, known))
             if new := known + [c for key, c in firsts.items() if key not in measured]:
                 offered.update(dict.fromkeys(new))
                 placer.passed_over.difference_update(new)
@@ -48,6 +48,11 @@ def place(placer: Placer, placements: Sequence[Placement]) -> Placement | None:
         except NoCoverError as stuck:
             if not more(frozenset(placer.orphans(list(offered)) | {stuck.node})):
                 return None
+
+
+def _place(candidate: Candidate) -> tuple[object, ...]:
+    """Equal for the variants of which one is enough."""
+    return candidate.backend.name, candidate.group, *candidate.layouts
 
 
 def _is_plain(candidate: Candidate) -> bool:

@@ -1,0 +1,52 @@
+"""How much fainter than the user's calls an input may be, and still take the narrow kernels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from collage.backends.api import Bounds
+from collage.optimizer.measure.model_errors import ModelErrors
+from collage.optimizer.placement.placer import Placement
+from collage.optimizer.placement.verify import HeldOut
+
+_FACTORS = 0.7, 0.5, 0.25
+_MOST_CALLS = 8
+
+
+def allowed(
+    usual: Mapping[str, Bounds],
+    placements: Sequence[Placement],
+    held_out: HeldOut,
+    errors: ModelErrors,
+) -> Mapping[str, Bounds]:
+    """`usual`, with the least deviation as low as the budget is measured to hold.
+
+    Several such inputs stay as they are, since they could fade in too many ways to try.
+    """
+    names = [name for name, bounds in usual.items() if bounds.least_deviation]
+    if len(names) != 1:
+        return usual
+    (name,), reached = names, 1.0
+    for factor in _FACTORS:
+        # Less contrast, and less light.
+        for centre in (np.mean, np.min):
+            calls = [
+                call | {name: _faded(call[name], centre(call[name]), factor)}
+                for call in held_out.calls[:_MOST_CALLS]
+            ]
+            checks = replace(held_out, calls=calls).checks
+            worst = max(errors.on(checks, each.candidates).mean for each in placements)
+            if worst > held_out.budget.max_error:
+                return _lowered(usual, name, reached)
+        reached = factor
+    return _lowered(usual, name, reached)
+
+
+def _faded(value: np.ndarray, centre: np.floating, factor: float) -> np.ndarray:
+    return np.asarray(centre + (value - centre) * factor, value.dtype)
+
+
+def _lowered(usual: Mapping[str, Bounds], name: str, factor: float) -> Mapping[str, Bounds]:
+    least = usual[name].least_deviation * factor
+    return {**usual, name: replace(usual[name], least_deviation=least)}
