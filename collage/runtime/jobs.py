@@ -1,5 +1,6 @@
 """A measuring worker's jobs: the runtime half plus a timer, so what is measured is what ships."""
 
+import contextlib
 import functools
 import statistics
 import time
@@ -191,12 +192,21 @@ class Bench:
         return instantiate(program, weights, self.target, self.threads).run(inputs, sizes)
 
     def answers(
-        self, program: Program, weights: Arrays, calls: list[tuple[Arrays, Sizes]]
+        self,
+        program: Program,
+        weights: Arrays,
+        calls: list[tuple[Arrays, Sizes]],
+        refusable: bool = False,
     ) -> list[Arrays]:
+        """If they are `refusable`, a call that fails a guard has an empty answer."""
         if program.replays:  # only a first call draws the reference's numbers
             return [self.evaluate(program, weights, *call) for call in calls]
         instance = instantiate(program, weights, self.target, self.threads)
-        return [instance.run(*call) for call in calls]
+        answers: list[Arrays] = [{} for _ in calls]
+        for at, call in enumerate(calls):
+            with contextlib.suppress(*[GuardFailed] * refusable):
+                answers[at] = instance.run(*call)
+        return answers
 
     def verify(
         self,

@@ -55,15 +55,19 @@ class ModelErrors:
                     self._stored.put(error.cautious, "cautious", key)
         return self._known[own]
 
-    def on(self, checks: Sequence[Check], candidates: Sequence[Candidate]) -> Error:
+    def on(
+        self, checks: Sequence[Check], candidates: Sequence[Candidate], refusable: bool = False
+    ) -> Error:
+        """If they are `refusable`, those that fail a guard do not count."""
         calls = [(inputs, self._checks.sizes(inputs)) for inputs, _, _ in checks]
         try:
             trial = self._maker.of_model(self._builder.model(candidates), checks[0], calls[0][1])
         except BuildError:
             return _FAILED
-        job = self._runner.bench.answers, trial.program, trial.weights, calls
+        job = self._runner.bench.answers, trial.program, trial.weights, calls, refusable
         answers = self._runner.call(*job, timeout=timeout([trial], len(calls)))
         if isinstance(answers, WorkerError):
             return _FAILED
         pairs = zip(answers, checks, strict=True)
-        return over_calls([self._budget.of_call(got, want) for got, (_, want, _) in pairs])
+        errors = [self._budget.of_call(got, want) for got, (_, want, _) in pairs if got]
+        return over_calls(errors or [[0.0]])

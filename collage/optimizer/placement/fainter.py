@@ -12,6 +12,8 @@ from collage.optimizer.placement.verify import HeldOut
 
 _FACTORS = 0.7, 0.5, 0.25
 _MOST_CALLS = 8
+_SHARE = 0.5
+"""Of the budget. Pictures that are faint by nature had up to 1.9 times the error of faded ones."""
 
 
 def allowed(
@@ -20,7 +22,7 @@ def allowed(
     held_out: HeldOut,
     errors: ModelErrors,
 ) -> Mapping[str, Bounds]:
-    """`usual`, with the least deviation as low as the budget is measured to hold.
+    """`usual`, with the least deviation as low as faded calls stay well within the budget.
 
     Several such inputs stay as they are, since they could fade in too many ways to try.
     """
@@ -36,8 +38,8 @@ def allowed(
                 for call in held_out.calls[:_MOST_CALLS]
             ]
             checks = replace(held_out, calls=calls).checks
-            worst = max(errors.on(checks, each.candidates).mean for each in placements)
-            if worst > held_out.budget.max_error:
+            worst = max(errors.on(checks, each.candidates, True).mean for each in placements)
+            if worst > _SHARE * held_out.budget.max_error:
                 return _lowered(usual, name, reached)
         reached = factor
     return _lowered(usual, name, reached)
