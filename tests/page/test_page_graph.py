@@ -32,7 +32,7 @@ def test_the_graph_is_the_placement_coloured_by_backend(tab, show):
     ):
         assert part in text
     tab.locator(".conversion", has_text="channels_last → plain").click()
-    assert "Asinh, onnxruntime" in section(tab, "To").inner_text()
+    assert "Sin, onnxruntime" in section(tab, "To").inner_text()
     tab.click("#nodes")
     ops = tab.locator(".vertex.node .title").all_text_contents()
     assert sorted(ops) == sorted(node["op"] for node in report["graph"]["nodes"])

@@ -1,7 +1,7 @@
 """The error of whole placements on the user's calls, which is what decides."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from collage.optimizer.accuracy.budget import Budget, Error, over_calls
 from collage.optimizer.accuracy.checks import Checks
@@ -11,7 +11,9 @@ from collage.optimizer.lower.build import Builder, BuildError
 from collage.optimizer.measure.isolation import TrialRunner, timeout
 from collage.optimizer.measure.stored_errors import StoredErrors
 from collage.optimizer.measure.trials import TrialMaker
+from collage.runtime.compare import Tolerance
 from collage.runtime.jobs import Check
+from collage.runtime.source import hash_of
 from collage.runtime.spec import Arrays
 from collage.workers.process import WorkerError
 
@@ -40,25 +42,41 @@ class ModelErrors:
         return self._known.get(roundings(candidates))
 
     def error(self, candidates: Sequence[Candidate]) -> Error:
-        """The cache cannot tell one metric from another, so it keeps only the usual error."""
         if (own := roundings(candidates)) not in self._known:
-            key, usual = sorted(map(self._stored.key, own)), not self._budget.metric
-            mean, cautious = (self._stored.get(part, key) for part in ("mean", "cautious"))
-            if usual and mean is not None and cautious is not None:
-                self._known[own] = Error(mean, cautious)
-            else:
-                real = set(map(id, self._calls))
-                checks = [check for check in self._checks.calls if id(check[0]) in real]
-                self._known[own] = error = self.on(checks, candidates)
-                if usual:
-                    self._stored.put(error.mean, "mean", key)
-                    self._stored.put(error.cautious, "cautious", key)
+            real = set(map(id, self._calls))
+            checks = [check for check in self._checks.calls if id(check[0]) in real]
+            self._known[own] = self._recalled(own, [], lambda: self._measure(checks, candidates))
         return self._known[own]
 
-    def on(
+    def on_others(self, calls: Sequence[Arrays], candidates: Sequence[Candidate]) -> Error:
+        """Those of them that fail a guard do not count, since they would take the plain path."""
+
+        def measure() -> Error:
+            wanted = self._checks.reference.each(calls, list(self._checks.calls[0][1]))
+            checks = [(*pair, Tolerance(0.0)) for pair in zip(calls, wanted, strict=True)]
+            return self._measure(checks, candidates, refusable=True)
+
+        data = hash_of([call[name] for call in calls for name in sorted(call)])
+        return self._recalled(roundings(candidates), [data], measure)
+
+    def _recalled(
+        self, own: frozenset[Rounding], more: list[str], measure: Callable[[], Error]
+    ) -> Error:
+        """The cache cannot tell one metric from another, so it keeps only the usual error."""
+        if self._budget.metric:
+            return measure()
+        key = sorted(map(self._stored.key, own)), *more
+        mean, cautious = (self._stored.get(part, *key) for part in ("mean", "cautious"))
+        if mean is not None and cautious is not None:
+            return Error(mean, cautious)
+        error = measure()
+        self._stored.put(error.mean, "mean", *key)
+        self._stored.put(error.cautious, "cautious", *key)
+        return error
+
+    def _measure(
         self, checks: Sequence[Check], candidates: Sequence[Candidate], refusable: bool = False
     ) -> Error:
-        """If they are `refusable`, those that fail a guard do not count."""
         calls = [(inputs, self._checks.sizes(inputs)) for inputs, _, _ in checks]
         try:
             trial = self._maker.of_model(self._builder.model(candidates), checks[0], calls[0][1])

@@ -37,8 +37,7 @@ def allowed(
                 call | {name: _faded(call[name], centre(call[name]), factor)}
                 for call in held_out.calls[:_MOST_CALLS]
             ]
-            checks = replace(held_out, calls=calls).checks
-            worst = max(errors.on(checks, each.candidates, True).mean for each in placements)
+            worst = max(errors.on_others(calls, each.candidates).mean for each in placements)
             if worst > _SHARE * held_out.budget.max_error:
                 return _lowered(usual, name, reached)
         reached = factor
