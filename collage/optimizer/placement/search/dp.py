@@ -6,6 +6,7 @@ groups), and the layouts that each live tensor is made and read in.
 """
 
 import gc
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -67,14 +68,16 @@ class _Walk:
         self.layouts = list(layouts.values())
         self.producer = [problem.producers.get(tensor) for tensor in self.tensors]
         self.moves = self._moves({tensor: number for number, tensor in enumerate(self.tensors)})
-        self.floor = [math.inf] * problem.size  # the least that each node can cost
+        floor = [math.inf] * problem.size  # the least that each node can cost
         self.touched_by: list[list[tuple[int, int]]] = [[] for _ in self.tensors]
         for first, moves in enumerate(self.moves):
             for move in moves:
                 for node in move.nodes:
-                    self.floor[node] = min(self.floor[node], move.cost / len(move.nodes))
+                    floor[node] = min(floor[node], move.cost / len(move.nodes))
                 for number in (*move.reads, *move.makes):
                     self.touched_by[number].append((first, move.mask))
+        self.floors = [0.0, *itertools.accumulate(f if f < math.inf else 0.0 for f in floor)]
+        """Of all the nodes before each."""
         self.touched_by = [sorted(set(pairs), reverse=True) for pairs in self.touched_by]
         self.regrets: dict[tuple[int, Use | None, Use | None], float] = {}
 
@@ -223,8 +226,7 @@ class _Walk:
         # The state with the least covered ahead always stays: it is the least likely dead end.
         ranked, least_ahead = [], min(covered for covered, _ in shapes)
         for shape, states in shapes.items():
-            ahead = (bit for bit in range(shape[0].bit_length()) if shape[0] >> bit & 1)
-            credit = sum(self.floor[position + bit] for bit in ahead)
+            credit = self._least_cost(position, shape[0])
             best = min(entry[0] for entry in states.values())
             safest = shape[0] == least_ahead
             ranked += [
@@ -235,6 +237,16 @@ class _Walk:
         for _, shape, uses in sorted(ranked, key=lambda row: row[0])[: self.max_states]:
             kept[shape][uses] = shapes[shape][uses]
         return kept
+
+    def _least_cost(self, position: int, covered: int) -> float:
+        """Of the nodes in a mask, a run at a time: an engine's region may have thousands."""
+        total, edges = 0.0, covered ^ (covered << 1)
+        while edges:
+            end = edges.bit_length() - 1
+            start = (edges := edges ^ (1 << end)).bit_length() - 1
+            edges ^= 1 << start
+            total += self.floors[position + end] - self.floors[position + start]
+        return total
 
     def _undominated(self, states: dict[Uses, Entry]) -> dict[Uses, Entry]:
         """Drop each state that a cheaper one beats, whatever conversions may lie ahead."""
