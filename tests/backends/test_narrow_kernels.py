@@ -75,7 +75,8 @@ def test_convolutions():
         kernel_support.narrow_results(t.model(), [t.inputs], ERRORS, kernel_support.one_of_each())
     )
     ungrouped = [n for n in t.model().graph.node if n.op_type == "Conv" and n.attribute[0].i == 1]
-    assert ways.keys() == {node.name for node in ungrouped}
+    in_integers = {name for name, each in ways.items() if each != {"bf16"}}
+    assert in_integers == {node.name for node in ungrouped}
 
 
 @needs_avx2

@@ -94,8 +94,12 @@ def test_options_that_could_change_the_answers_are_left_to_onnx_runtime(client):
 
 
 @pytest.mark.skipif(host.cores() < 2, reason="needs two cores")
-def test_a_session_gets_the_threads_that_it_asks_for(client):
-    seen = [client.run(f"threads={n} open many=20 workers").lines[0] for n in (1, 2, 0)]
+def test_a_session_gets_the_threads_that_it_asks_for(client, tmp_path):
+    """With enough rows that the product is more than one tile on any CPU."""
+    collage.optimize(model(), **OPTIONS | {"dims": "n=1..64"}).save(tmp_path / "m.collage")
+    assert main(["bundle", str(tmp_path / "m.collage"), "--onnxruntime", "-o", str(tmp_path)]) == 0
+    runs = (client.run(f"threads={n} open run=64 workers", bundle=tmp_path) for n in (1, 2, 0))
+    seen = [each.lines[-1] for each in runs]
     assert seen[:2] == ["0", "1"] and int(seen[2]) >= 1
 
 
