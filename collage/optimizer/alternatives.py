@@ -132,7 +132,7 @@ def _in_turn(
 ) -> Choice:
     original, modes = start(job, None, None), options.rewrite_modes
     placed, considered = [best := original.find(sparing=bool(favourite))], list[Considered]()
-    interrupted = best.interrupted
+    interrupted, its_run = best.interrupted, original
     for name, rule in raced_rules().items():
         if (mode := modes.get(name, modes[ALL])) == "off" or interrupted:
             considered.append(Considered(name, reason=_INTERRUPTED if interrupted else "it is off"))
@@ -149,9 +149,8 @@ def _in_turn(
             progress.say(f"Trying the rewrite {name}")
             _check_answers(job, original)
             otherwise = (best.otherwise or best) if job.guarded else None
-            placed.append(
-                built := start(job, original, otherwise).find(sparing=name < (favourite or ""))
-            )
+            run = start(job, original, otherwise)
+            placed.append(built := run.find(sparing=name < (favourite or "")))
             interrupted, speedup = built.interrupted, _speedup(built, best, original)
         except (NotImplementedError, CheckError, ModelError) as why:
             considered.append(Considered(name, reason=str(why), matched=type(why) is not NoMatch))
@@ -163,8 +162,13 @@ def _in_turn(
             considered.append(
                 Considered(name, used, speedup, None if used else "which is too little", True)
             )
-            best = built if used else best
+            best, its_run = (built, run) if used else (best, its_run)
     hint = None if interrupted else could_read(best, options)
+    if not interrupted:
+        try:
+            interrupted = (best := its_run.with_fainter(best)).interrupted
+        except (CheckError, KeyboardInterrupt) as why:
+            interrupted = isinstance(why, KeyboardInterrupt)
     return Choice(best, considered, placed, interrupted, hint)
 
 
@@ -183,7 +187,10 @@ def replayed(job: Job, start: Start, options: Options, replay: Replay) -> Choice
 
     unguarded = [own for own in jobs if not own.guarded][-1]
     placed = [] if unguarded is jobs[-1] else [run(unguarded).find(replay.otherwise)]
-    placed.append(run(jobs[-1], *placed).find(replay.groups))
+    last = run(jobs[-1], *placed)
+    placed.append(last.find(replay.groups))
+    if replay.otherwise:
+        placed[-1] = last.with_fainter(placed[-1], replay.otherwise)
     considered = [
         Considered(name, True, None, "as in --placement", True) for name in replay.rewrites
     ]

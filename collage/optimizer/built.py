@@ -27,7 +27,7 @@ class Built:
     job: Job
     contents: Contents
     otherwise: "Built | None"
-    """The graph of its later branch, for the calls that one of its operators refuses."""
+    """Its later branch, for the calls that a guard refuses."""
     interrupted: bool
     repeatable: bool
     """Whether every candidate that has failed would fail again."""
@@ -83,6 +83,12 @@ def joined(base: Contents, parts: list[tuple[Contents, dict[str, Choice], Needs]
         weights=weights,
         objects={symbol: code for own, _, _ in parts for symbol, code in own.objects.items()},
     )
+
+
+def in_turn(first: Contents, otherwise: Contents) -> Contents:
+    """One module, in which the calls that fail a guard of the first go on to the other."""
+    needs = all_needs([first.needs, otherwise.needs])
+    return joined(first, [(first, {}, needs), (otherwise, {}, needs)])
 
 
 def _added(weights: dict[str, np.ndarray], name: str, array: np.ndarray) -> str:

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
+import math
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from collage.backends import registry
-from collage.backends.api import Bounds
 from collage.cache import Cache
 from collage.errors import CheckError, OptionError, UnavailableError
 from collage.graph import integers, sizes
@@ -19,7 +18,7 @@ from collage.optimizer.accuracy.calibration import Calibrator
 from collage.optimizer.accuracy.checks import Checks
 from collage.optimizer.accuracy.magnitudes import beyond_float16
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference, Reference
-from collage.optimizer.built import Built, all_needs, by_node, joined
+from collage.optimizer.built import Built, by_node, in_turn
 from collage.optimizer.candidates.catalog import Catalog
 from collage.optimizer.frontend import buffers, samples
 from collage.optimizer.frontend.job import Job
@@ -39,9 +38,10 @@ from collage.optimizer.measure.stored_errors import StoredErrors
 from collage.optimizer.measure.trials import TrialMaker
 from collage.optimizer.measure.untuned_reference import RelaxReference, UntunedReference
 from collage.optimizer.measure.yardstick import Yardstick
-from collage.optimizer.placement import fainter, forecast, plain, ranges, replay, shortlist
+from collage.optimizer.placement import forecast, plain, ranges, replay, shortlist
 from collage.optimizer.placement.blame import blame
 from collage.optimizer.placement.bodies import BodyPlacer
+from collage.optimizer.placement.fainter import Fainter
 from collage.optimizer.placement.levels import Search
 from collage.optimizer.placement.placer import Placement, Placer
 from collage.optimizer.placement.precision import PrecisionPlacer
@@ -83,8 +83,7 @@ class _Budgeted:
     calibration: Calibrator
     precision: PrecisionPlacer
     held_out: HeldOut
-    usual: Mapping[str, Bounds]
-    """What the inputs are like on the user's calls."""
+    fainter: Fainter
 
 
 class Run:
@@ -163,18 +162,47 @@ class Run:
                 lowering.usual = {
                     name: calibrator.usual(name) for name in floats if name not in graph.caches
                 }
+            answers = self.checks.reference, graph.model.outputs
+            held_out = HeldOut(budget, job.held_out, real, *answers)
             self._budgeted = _Budgeted(
                 calibrator,
                 PrecisionPlacer(budget, layers, whole, progress),
-                HeldOut(budget, job.held_out, real, self.checks.reference, graph.model.outputs),
-                lowering.usual,
+                held_out,
+                Fainter(lowering.usual, held_out, whole),
             )
+        self._found: tuple[list[Search], list[ranges.Span]] = [], []
+        """What the latest module was made from."""
 
     def find(self, groups: list[dict[str, Any]] | None = None, sparing: bool = False) -> Built:
         """The best module that passes its final check. `groups` are those of one to replay."""
-        searches, interrupted = self._searches(groups), False
+        searches = self._searches(groups)
         for search in searches:
             search.contenders, search.sparing = self._contenders, sparing and self._may_spare()
+        return self._settled(searches)
+
+    def with_fainter(self, built: Built, groups: list[dict[str, Any]] | None = None) -> Built:
+        """What `find` gave, with a more accurate placement for the faint inputs that it refuses."""
+        (searches, spans), own = self._found, self._budgeted
+        placements = [span.placement for span in spans]
+        if not own or built.otherwise or not any(each.narrow for each in placements):
+            return built
+        if not 1 < (excess := own.fainter.excess(placements)) < math.inf:
+            return built
+        self._progress.say("Placing again, for fainter inputs")
+        reached = max(own.precision.whole.error(each.candidates).cautious for each in placements)
+        own.precision.tighten(reached * _TIGHTER / excess)
+        before = self._lowering.usual
+        careful = self._settled(self._searches(groups) if groups else searches)
+        after = self._lowering.usual
+        if not any(after[name].least_deviation < before[name].least_deviation for name in before):
+            return dataclasses.replace(built, interrupted=careful.interrupted)
+        contents = in_turn(dataclasses.replace(built.contents, plain=None), careful.contents)
+        return dataclasses.replace(
+            built, contents=contents, otherwise=careful, interrupted=careful.interrupted
+        )
+
+    def _settled(self, searches: list[Search]) -> Built:
+        interrupted, replayed = False, searches[0].replayed is not None
         for _ in range(_ATTEMPTS):
             if interrupted:
                 for search in searches:
@@ -189,7 +217,8 @@ class Run:
             narrow = any(span.placement.narrow for span in spans)
             if outcome.fault:
                 continue
-            if not narrow or self._within_budget(spans, outcome, groups is not None):
+            if not narrow or self._within_budget(spans, outcome, replayed):
+                self._found = searches, spans
                 report = self._report(searches, spans, winner, outcome, interrupted)
                 contents = dataclasses.replace(contents, report=report)
                 return self._built(contents, searches, spans, outcome, interrupted)
@@ -230,8 +259,7 @@ class Run:
             self._reject(placements, outcome.fault)
         elif entered:  # which would have kept made-up calls from the kernels
             if narrow and (own := self._budgeted):
-                whole = own.precision.whole
-                lowering.usual = fainter.allowed(own.usual, placements, own.held_out, whole)
+                lowering.usual = own.fainter.allowed(placements)
             outcome = verify(contents := self._build(spans, winner, safe, saved=True), *parts)
         return contents, outcome
 
@@ -267,7 +295,7 @@ class Run:
                 search.run()
             signals.ignore()
         except KeyboardInterrupt:
-            if searches[0].winner or self._original:
+            if searches[0].winner or self._original or self._found[0]:
                 signals.ignore()
             if not searches[0].winner:
                 raise
@@ -334,10 +362,7 @@ class Run:
             objects=self._builder.objects(every),
             plain=plain_program,
         )
-        if self._otherwise is None:
-            return own
-        needs = all_needs([own.needs, self._otherwise.contents.needs])
-        return joined(own, [(own, {}, needs), (self._otherwise.contents, {}, needs)])
+        return in_turn(own, self._otherwise.contents) if self._otherwise else own
 
     def _built(
         self,

@@ -4,6 +4,7 @@ import kernel_support
 import numpy as np
 import pytest
 from models import assert_same, expected, failures, normal, parse, placed
+from rounding_backend import Rounding, formats
 
 import collage
 from collage.backends.tiled import Tiled
@@ -119,13 +120,17 @@ def test_hidden_keys_and_values_do_not_set_attentions_scale():
     assert max(error(got, want) for _, got, _, want in found) < 1e-3
 
 
-@pytest.mark.parametrize(("loudness", "guarded"), [(0, 0), (3, 3)])
-def test_fainter_inputs_stay_narrow_as_far_as_the_budget_holds(loudness, guarded):
+def humming(loudness):
     """A hum that is added and taken off again leaves its rounding, however faint the input is."""
     weight, hum = normal(64, 64) / 8, loudness * normal(32, 64, seed=99)
     text = "g (float[32,64] x) => (y) { a = Add(x, hum)  b = MatMul(a, w)  y = Sub(b, echo) }"
     model = parse(text, w=weight, hum=hum, echo=hum @ weight)
-    calls = [{"x": normal(32, 64, seed=seed)} for seed in range(16)]
+    return model, [{"x": normal(32, 64, seed=seed)} for seed in range(16)]
+
+
+@pytest.mark.parametrize(("loudness", "guarded"), [(0, 0), (3, 3)])
+def test_fainter_inputs_stay_narrow_as_far_as_the_budget_holds(loudness, guarded):
+    model, calls = humming(loudness)
     loose = quick(model, Eager(), inputs=calls, max_error=0.3, precision="int8")
     most = 1.6 * loose.report["budget"]["error"] if guarded else 0.3
     module = quick(model, Eager(), inputs=calls, max_error=most, precision="int8")
@@ -135,6 +140,27 @@ def test_fainter_inputs_stay_narrow_as_far_as_the_budget_holds(loudness, guarded
         got, wanted = module.run(call)["y"], expected(model, call)["y"]
         assert np.linalg.norm(got - wanted) <= most * np.linalg.norm(wanted)
     assert module.stats["guarded_calls"] == guarded
+
+
+def test_a_faint_input_takes_a_more_accurate_placement_before_float32(tmp_path):
+    def error(module, loudness):
+        call = {"x": loudness * normal(32, 64, seed=20)}
+        got, wanted = module.run(call)["y"], expected(model, call)["y"]
+        return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+    model, calls = humming(3)
+    options = {"inputs": calls, "precision": "int8", "backends": [Rounding()], "threads": 1}
+    most = 1.6 * collage.optimize(model, max_error=0.3, **options).report["budget"]["error"]
+    made = collage.optimize(model, max_error=most, **options)
+    made.save(tmp_path / "m.collage")
+    replayed = collage.optimize(model, max_error=most, placement=made.report, **options)
+    for module in (collage.load(tmp_path / "m.collage"), replayed):
+        (careful,) = module.report["branches"]
+        assert formats(module) == {"b": "int8"}
+        assert [g["precision"] for g in careful["groups"] if "rounding" in g] == ["int16"]
+        assert most / 3 < error(module, 1) <= most and module.stats["guarded_calls"] == 0
+        assert 2e-5 < error(module, 0.3) < most / 30
+        assert error(module, 3) < 2e-6 and module.stats["guarded_calls"] == 2
 
 
 def test_a_backends_plain_kernel_is_tried_where_anothers_is_measured(monkeypatch):

@@ -37,6 +37,7 @@ class ModelErrors:
         self._budget, self._calls, self._checks = budget, calls, checks
         self._builder, self._maker, self._runner, self._stored = builder, maker, runner, stored
         self._known: dict[frozenset[Rounding], Error] = {frozenset(): Error(0.0, 0.0)}
+        self._on_others: dict[tuple[frozenset[Rounding], str], Error] = {}
 
     def known(self, candidates: Sequence[Candidate]) -> Error | None:
         return self._known.get(roundings(candidates))
@@ -57,7 +58,9 @@ class ModelErrors:
             return self._measure(checks, candidates, refusable=True)
 
         data = hash_of([call[name] for call in calls for name in sorted(call)])
-        return self._recalled(roundings(candidates), [data], measure)
+        if (key := (roundings(candidates), data)) not in self._on_others:
+            self._on_others[key] = self._recalled(key[0], [data], measure)
+        return self._on_others[key]
 
     def _recalled(
         self, own: frozenset[Rounding], more: list[str], measure: Callable[[], Error]

@@ -17,7 +17,7 @@ class Replay:
     groups: list[dict[str, Any]]
     rewrites: list[str]
     otherwise: list[dict[str, Any]] | None
-    """The groups for calls that fail a rewrite's guard."""
+    """The groups for calls that fail a guard, if those have a placement in the report."""
 
 
 def when_guarded(when: str) -> str:

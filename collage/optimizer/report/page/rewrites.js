@@ -61,9 +61,9 @@ function guardAccount(usual, actions) {
     html(
       "p",
       {},
-      "A rewrite checks on each call that it applies. Packing, for one, needs a mask of zeros and " +
-        "ones. A call that fails that check runs this graph, from before the rewrite, and gets " +
-        "the same answers. module.stats counts those as guarded_calls.",
+      "The usual graph checks each call. Packing, for one, needs a mask of zeros and ones, and an " +
+        "error budget needs inputs that are not much fainter than yours. A call that fails a " +
+        "check runs this graph, which assumes less. module.stats counts those as guarded_calls.",
     ),
     html("button", { class: "link", onclick: () => actions.show(usual) }, "See the usual graph"),
   ];
