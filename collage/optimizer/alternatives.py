@@ -166,7 +166,9 @@ def _in_turn(
     hint = None if interrupted else could_read(best, options)
     if not interrupted:
         try:
-            interrupted = (best := its_run.with_fainter(best)).interrupted
+            whole = its_run.with_fainter(best)
+            placed = [whole if each is best else each for each in placed]
+            best, interrupted = whole, whole.interrupted
         except (CheckError, KeyboardInterrupt) as why:
             interrupted = isinstance(why, KeyboardInterrupt)
     return Choice(best, considered, placed, interrupted, hint)

@@ -194,11 +194,11 @@ class Run:
         before = self._lowering.usual
         careful = self._settled(self._searches(groups) if groups else searches)
         after = self._lowering.usual
-        if not any(after[name].least_deviation < before[name].least_deviation for name in before):
-            return dataclasses.replace(built, interrupted=careful.interrupted)
-        contents = in_turn(dataclasses.replace(built.contents, plain=None), careful.contents)
+        if any(after[name].least_deviation < before[name].least_deviation for name in before):
+            contents = in_turn(dataclasses.replace(built.contents, plain=None), careful.contents)
+            built = dataclasses.replace(built, contents=contents, otherwise=careful)
         return dataclasses.replace(
-            built, contents=contents, otherwise=careful, interrupted=careful.interrupted
+            built, interrupted=careful.interrupted, measured=careful.measured, cached=careful.cached
         )
 
     def _settled(self, searches: list[Search]) -> Built:
