@@ -8,7 +8,7 @@ import encoders
 import numpy as np
 import pytest
 from encoders import APART, ENDS, HIDING, MASKS, MIDDLES, awkward, batch, encoder
-from models import assert_same, expected, normal, parse
+from models import assert_same, expected, failures, normal, parse
 
 import collage
 from collage.errors import GuardFailed
@@ -121,6 +121,13 @@ def test_a_packed_module_is_right_on_any_mask(parts, read, guarded, tmp_path):
         assert_same(module.run(call), want)
         plain |= {name} if module.stats["guarded_calls"] > before else set()
     assert plain == guarded and module.stats["fallback_calls"] == 0
+
+
+@pytest.mark.slow
+def test_no_engine_is_given_the_operators_that_packing_adds():
+    module = optimized(encoder("relative"), backends="tvm-tiled,onnxruntime")
+    refused = [row for row in module.report["rejected"] if row["backend"] == "onnxruntime"]
+    assert any("no ONNX form" in row["reason"] for row in refused) and not failures(module)
 
 
 @pytest.mark.parametrize(

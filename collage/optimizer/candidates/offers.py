@@ -22,7 +22,7 @@ from collage.errors import UsageError, first_line
 from collage.graph.form import Form
 from collage.graph.graph import Graph
 from collage.graph.group import Group
-from collage.graph.model import RELAX_DOMAIN
+from collage.graph.model import OWN_DOMAIN, RELAX_DOMAIN
 from collage.graph.sizes import Size, Undecided
 from collage.optimizer.candidates import generation, regions
 from collage.optimizer.candidates.matching import Matcher
@@ -288,7 +288,7 @@ class EngineOffers(Offers):
                 reason = "it cannot draw the reference's random numbers, so it cannot be checked"
             if graph.nodes[index].finds and not backend.finds_sizes:
                 reason = "the size of its output is known only once it has run"
-            if graph.nodes[index].source.domain == RELAX_DOMAIN:
+            if graph.nodes[index].source.domain in (RELAX_DOMAIN, OWN_DOMAIN):
                 reason = "it has no ONNX form"
             if graph.nodes[index].symbols and not backend.symbolic:
                 reason = _FIXED_ONLY
