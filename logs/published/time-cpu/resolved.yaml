@@ -1,78 +1,61 @@
-dims: {}
-input_shapes: {}
-inputs: null
-pin: {}
-fix: {}
-state: {}
-format: 1
 backends:
 - [onnxruntime, openvino, onednn, tvm-tiled]
-search: [op]
-threads: null
-precision: null
-max_error: null
 target: cpu
+input_shapes: null
+dims: null
+inputs: null
+fix: null
+state: null
+read: null
 seed: 0
 cpu: null
+search: [op]
+threads: null
 time_budget: 60.0
 tune_trials: null
+precision: null
+max_error: null
+metric: l2
 atol: 0.0
 rtol: null
-cache_dir: null
-cluster: null
+pin: null
+rewrites: [auto]
 placement: null
 report: null
-function: null
-race: null
+cache_dir: null
+cluster: null
+batching: true
 dry_run: false
+race: true
+require_speedup: null
+function: null
+format: 1
 title: Optimization time, CPU
 models:
-- dims: {}
-  input_shapes: {}
+- backends:
+  - [onnxruntime, openvino, onednn, tvm-tiled, mkl]
+  input_shapes: null
+  dims: null
   inputs: null
-  pin: {}
-  fix: {}
-  state: {}
+  fix: null
+  state: null
+  read: null
+  metric: null
+  pin: null
   model: workload:bert
   name: null
-  backends:
-  - [onnxruntime, openvino, onednn, tvm-tiled, mkl]
-- dims: {}
-  input_shapes: {}
-  inputs: null
-  pin: {}
-  fix: {}
-  state: {}
-  model: workload:dcgan
-  name: null
-  backends: null
-- dims: {}
-  input_shapes: {}
-  inputs: null
-  pin: {}
-  fix: {}
-  state: {}
-  model: workload:nasnet-a
-  name: null
-  backends: null
-- dims: {}
-  input_shapes: {}
-  inputs: null
-  pin: {}
-  fix: {}
-  state: {}
-  model: workload:resnet3d-50
-  name: null
-  backends: null
-- dims: {}
-  input_shapes: {}
-  inputs: null
-  pin: {}
-  fix: {}
-  state: {}
-  model: workload:resnext50
-  name: null
-  backends: null
+- {backends: null, input_shapes: null, dims: null, inputs: null, fix: null, 
+    state: null, read: null, metric: null, pin: null, model: workload:dcgan, 
+    name: null}
+- {backends: null, input_shapes: null, dims: null, inputs: null, fix: null, 
+    state: null, read: null, metric: null, pin: null, model: workload:nasnet-a, 
+    name: null}
+- {backends: null, input_shapes: null, dims: null, inputs: null, fix: null, 
+    state: null, read: null, metric: null, pin: null, model: 
+    workload:resnet3d-50, name: null}
+- {backends: null, input_shapes: null, dims: null, inputs: null, fix: null, 
+    state: null, read: null, metric: null, pin: null, model: workload:resnext50, 
+    name: null}
 batch_sizes: null
 cache: [cold, warm]
 builds: 1
