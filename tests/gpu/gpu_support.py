@@ -1,16 +1,22 @@
 """What the GPU tests share."""
 
+import functools
 import gc
 import subprocess
 import sys
+import time
 import traceback
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from collage.runtime import externals
 from collage.runtime.compare import Tolerance, compare
 from collage.runtime.cuda.memory import Memory
 from collage.runtime.module import RuntimeModule
+from collage.tools.benchmark import benchmark
 
 
 def call(test, arguments):
@@ -43,6 +49,30 @@ def counts(*names):
     import standin
 
     return np.array([standin.count(name) for name in names])
+
+
+def busy_steps(path, seconds=0.05):
+    """Profile a module while each call of a library keeps the device busy for `seconds`.
+
+    Gives the steps that show that time, how many such calls were launched, and how many ran.
+    """
+    import standin
+
+    load, launches, runs = externals.load, [], []
+
+    def busy_load(external, weights, device):
+        loaded = load(external, weights, device)
+
+        def busy(call, *arguments):  # returns at once, and keeps the device busy later
+            launches.append(1)
+            standin.enqueue(device.stream, lambda: runs.append(time.sleep(seconds)))
+            call(*arguments)
+
+        return SimpleNamespace(bind=lambda context: functools.partial(busy, loaded.bind(context)))
+
+    with mock.patch.object(externals, "load", busy_load):
+        steps = benchmark(path, None, None, None, 1, profile=True)["profile"]["steps"]
+    return [step for step in steps if step["ms"] > 500 * seconds], len(launches), len(runs)
 
 
 class Foreign:

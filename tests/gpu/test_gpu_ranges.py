@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("onnxruntime")
 
 import onnxruntime
-from gpu_support import Foreign, collect, counts, largest_first, worst_error
+from gpu_support import Foreign, busy_steps, collect, counts, largest_first, worst_error
 
 import collage
 from collage.errors import DeviceError, InputError, RangeError
@@ -19,7 +19,6 @@ from collage.runtime.cuda import plans as cuda_plans
 from collage.runtime.cuda.memory import Memory
 from collage.runtime.externals.tensorrt import StoredEngine
 from collage.runtime.module import RuntimeModule
-from collage.tools.benchmark import benchmark
 from scripts.gpu.cases import RANGES, Sketch, mixed, ranged_region
 from scripts.gpu.modules import mixed_module, workshop
 
@@ -302,5 +301,5 @@ def test_optimize_load_and_profile(tmp_path):
     for batch in [*range(1, 9)] * 3:
         call(module, batch)
     assert module.instance().captured and not module.stats["fallback_calls"]
-    profile = benchmark(tmp_path / "m.collage", None, None, None, 1, profile=True)["profile"]
-    assert {step.get("backend") for step in profile["steps"] if step["ms"]} >= {"cudnn", "tensorrt"}
+    busy, _, _ = busy_steps(tmp_path / "m.collage")
+    assert [step["backend"] for step in busy] == ["cudnn", "tensorrt", "cudnn", "cublas"]
