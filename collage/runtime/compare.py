@@ -29,6 +29,8 @@ class Tolerance:
     """Those of `shares` whose own root mean square may move by only a tenth as much."""
     loose: frozenset[str] = frozenset()
     """Those of `shares` whose largest difference says nothing, and is neither judged nor given."""
+    chaotic: frozenset[str] = frozenset()
+    """Those in which right answers have spikes of any height. Their median difference is judged."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,13 @@ def compare(got: Arrays, expected: Arrays, tolerance: Tolerance) -> Verdict:
         scale = max(scale, tolerance.floors.get(name, 0.0))
         allowed = max(tolerance.atol + tolerance.rtol * scale, slack)
         errors[name] = difference / scale if scale else difference
+        if name in tolerance.chaotic and math.isfinite(difference):
+            if fault is None and (usual := _median_distance(got[name], want)) > allowed:
+                fault = (
+                    f"wrong values in {name!r}: a median error of {usual:.2g}, "
+                    f"where rounding explains {allowed:.2g}"
+                )
+            continue
         if name in tolerance.loose and math.isfinite(difference):
             del errors[name]
         elif fault is None and not difference <= allowed:
@@ -88,6 +97,11 @@ def typical_distance(got: Any, want: Any) -> float:
         )
         total, count = total + float(np.square(differences).sum()), count + differences.size
     return math.sqrt(total / max(count, 1))
+
+
+def _median_distance(got: np.ndarray, want: np.ndarray) -> float:
+    finite = np.isfinite(want)
+    return float(np.median(np.abs(np.subtract(got[finite], want[finite], dtype=np.float64))))
 
 
 def pieces(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:

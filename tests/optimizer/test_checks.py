@@ -7,6 +7,7 @@ from models import failures, normal, parse
 
 import collage
 from collage.optimizer import pipeline
+from collage.optimizer.accuracy.checks import Checks
 from collage.optimizer.accuracy.reference import OnnxRuntimeReference
 from collage.optimizer.frontend.plan import planned
 from collage.optimizer.report import terminal
@@ -114,6 +115,21 @@ def test_a_check_that_could_not_fail_is_not_called_one(gain, possible):
     assert report["tolerance"].get("unchecked") == (None if possible else ["h5"])
     assert ("allowed)" in summary) == possible
     assert ("not possible to check" in summary and "--inputs" in summary) != possible
+
+
+@pytest.mark.parametrize(("gain", "spike_passes"), [(1, False), (30, True)])
+def test_only_a_chaotic_output_may_have_a_spike_of_any_height(gain, spike_passes):
+    job = planned(chaotic(gain), Options.parse(), lambda: "cpu").parts[0].job
+    reference = OnnxRuntimeReference(job.model, 1)
+    checks = Checks(job.model, reference, job.samples, Tolerance(1e-4), 1, lenient=True)
+    _, want, tolerance = checks.calls[0]
+    spiked, broken = want["h5"].copy(), want["h5"].copy()
+    spiked[0, 0], broken[0, 0] = 1e4, np.nan
+    spike, *others = (
+        compare({"h5": got}, want, tolerance).fault
+        for got in (spiked, broken, 100 * want["h5"], want["h5"][1:])
+    )
+    assert (spike is None) == spike_passes and all(others)
 
 
 @pytest.mark.parametrize(

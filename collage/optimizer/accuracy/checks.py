@@ -171,12 +171,18 @@ def _unchecked(calls: Sequence[Check]) -> list[str]:
 
 
 def _with_loose(calls: list[Check]) -> list[Check]:
-    """Marks where an output that other calls check closely is left to its root mean square."""
+    """Marks where an output's largest difference says nothing.
+
+    One that other calls check closely is left to its root mean square. One that none does, and in
+    which a zero would pass, is chaotic: a few runs of the reference tell nothing of its extremes.
+    """
     unchecked, marked = _unchecked(calls), []
+    wild = [name for name in unchecked if any(min(_allowed(call, name)) >= 1 for call in calls)]
     for call in calls:
         inputs, expected, tolerance = call
         loose = frozenset(n for n in tolerance.shares if n not in unchecked and _is_wide(call, n))
-        marked.append((inputs, expected, replace(tolerance, loose=loose)))
+        chaotic = frozenset(name for name in wild if _is_wide(call, name))
+        marked.append((inputs, expected, replace(tolerance, loose=loose, chaotic=chaotic)))
     return marked
 
 
