@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -61,8 +62,11 @@ def pinned(path):
             if (task / "comm").read_text() == "collage\n":
                 workers.append(int(task.name))
     assert module.threads == 2 and workers
-    assert all(len(os.sched_getaffinity(worker)) >= len(cpus) - 1 for worker in workers)
-    assert any(os.sched_getaffinity(worker) == cpus for _ in range(999) for worker in workers)
+    # A worker leaves its caller's core by narrowing its CPUs until it next runs.
+    deadline = time.monotonic() + 10
+    while confined := [worker for worker in workers if os.sched_getaffinity(worker) != cpus]:
+        assert time.monotonic() < deadline, confined
+        time.sleep(0.01)
 
 
 def nested(path):
