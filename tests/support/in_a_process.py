@@ -62,6 +62,7 @@ def pinned(path):
             if (task / "comm").read_text() == "collage\n":
                 workers.append(int(task.name))
     assert module.threads == 2 and workers
+    assert all(len(os.sched_getaffinity(worker)) >= len(cpus) - 1 for worker in workers)
     # A worker leaves its caller's core by narrowing its CPUs until it next runs.
     deadline = time.monotonic() + 10
     while confined := [worker for worker in workers if os.sched_getaffinity(worker) != cpus]:
