@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 import venv
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import psutil
 import pytest
 from bridged import OPTIONS, model
 from models import python
+from waiting import until
 
 import collage
 from collage.runtime import recording
@@ -126,7 +126,5 @@ def test_signals_reach_the_program_and_its_end_is_the_commands(tmp_path, sent, c
         child = psutil.Process(int(command.stdout.readline()))
         command.send_signal(sent)
         assert command.wait(30) == code
-    deadline = time.monotonic() + 30
-    while child.is_running() and child.status() != psutil.STATUS_ZOMBIE:
-        assert time.monotonic() < deadline
+    until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 30)
     assert (tmp_path / "s.json").exists() == (sent != signal.SIGKILL)

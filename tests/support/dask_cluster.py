@@ -4,9 +4,9 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 import pytest
+from waiting import until
 
 distributed = pytest.importorskip("distributed")
 
@@ -17,10 +17,7 @@ class Dask:
         file = folder / "scheduler.json"
         quiet = ["--port", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         self._start("dask_scheduler", *quiet, "--scheduler-file", file)
-        deadline = time.monotonic() + 120
-        while not (file.exists() and file.read_text().endswith("}")):
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+        until(lambda: file.exists() and file.read_text().endswith("}"), 120)
         self.address = json.loads(file.read_text())["address"]
 
     def add_workers(self, count, *flags):

@@ -5,10 +5,10 @@ import ctypes
 import os
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
+from waiting import until
 
 import collage
 
@@ -64,10 +64,7 @@ def pinned(path):
     assert module.threads == 2 and workers
     assert all(len(os.sched_getaffinity(worker)) >= len(cpus) - 1 for worker in workers)
     # A worker leaves its caller's core by narrowing its CPUs until it next runs.
-    deadline = time.monotonic() + 10
-    while confined := [worker for worker in workers if os.sched_getaffinity(worker) != cpus]:
-        assert time.monotonic() < deadline, confined
-        time.sleep(0.01)
+    until(lambda: all(os.sched_getaffinity(worker) == cpus for worker in workers), 10)
 
 
 def nested(path):

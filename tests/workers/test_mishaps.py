@@ -7,7 +7,6 @@ import sqlite3
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import onnx
 import psutil
 import pytest
 from models import assert_same, expected, normal, optimized, parse, python, small_network
+from waiting import until
 
 import collage
 from collage.runtime.externals.onnxruntime import open_session
@@ -39,13 +39,6 @@ def start(folder, *arguments):
     )
 
 
-def until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -68,12 +61,12 @@ Measurer._record = record_then_stick
 collage.optimize("m.onnx", backends="tvm", threads=1, cache_dir="cache").save("m.collage")
 """
     process = start(folder, "-c", script)
-    until(lambda: (folder / "stuck").exists() or process.poll() is not None)
+    until(lambda: (folder / "stuck").exists() or process.poll() is not None, 300)
     family = process.children(recursive=True)
     assert family and list((folder / "tmp").iterdir())
     process.kill()
     process.wait()
-    until(lambda: all(map(gone, family)))
+    until(lambda: all(map(gone, family)), 300)
     assert not list((folder / "tmp").iterdir())
     assert (folder / "m.collage").read_bytes() == b"old"
     options = {"backends": "tvm", "threads": 1, "cache_dir": folder / "cache"}
