@@ -102,6 +102,8 @@ def main() -> None:
         parser.add_argument(f"--{flag}", help="for collage optimize")
     options = vars(parser.parse_args())
     flags = [f"--{flag}={options[flag]}" for flag in passed_on if options[flag]]
+    if options["keep"]:
+        options["keep"].mkdir(parents=True, exist_ok=True)
     shared.print_headings(HEADINGS)
     speedups = []
     for name in options["models"]:
